@@ -1,0 +1,64 @@
+//! The Prometheus text at `/metrics`.
+
+use std::fmt::Write;
+use std::time::Duration;
+
+use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
+
+use crate::cluster::{Cluster, State};
+
+const SECONDS: &[f64] = &[0.0005, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0];
+/// Samples are folded into their buckets this often, whether or not anyone reads them.
+const UPKEEP_INTERVAL: Duration = Duration::from_secs(1);
+
+#[derive(Clone)]
+pub struct Exporter(PrometheusHandle);
+
+impl Exporter {
+    pub fn install() -> anyhow::Result<Exporter> {
+        let handle = PrometheusBuilder::new().set_buckets(SECONDS)?.install_recorder()?;
+        metrics::describe_counter!("lockstep_commits_total", "Commits that waited for the followers.");
+        metrics::describe_histogram!("lockstep_commit_wait_seconds", "How long a commit's reply was held.");
+        metrics::describe_gauge!("lockstep_clients", "Clients that are logged in.");
+        for name in ["commits", "failovers", "fences", "sweeps", "apply_batches", "login_failures", "sessions_ended"] {
+            metrics::counter!(format!("lockstep_{name}_total")).increment(0);
+        }
+        let kept = handle.clone();
+        tokio::spawn(async move {
+            loop {
+                tokio::time::sleep(UPKEEP_INTERVAL).await;
+                kept.run_upkeep();
+            }
+        });
+        Ok(Exporter(handle))
+    }
+
+    pub fn render(&self, cluster: &Cluster) -> String {
+        let nodes = cluster.nodes();
+        metrics::gauge!("lockstep_epoch").set(nodes.first().map_or(0, |node| node.epoch));
+        metrics::gauge!("lockstep_journal_bytes").set(cluster.commits.journal.size() as f64);
+        metrics::counter!("lockstep_journal_records_total").absolute(cluster.commits.journal.last());
+
+        // Nodes come and go, so theirs are written afresh. Their names need no escaping.
+        let mut text = self.0.render() + "# TYPE lockstep_node_state gauge\n";
+        for node in &nodes {
+            for state in [State::Active, State::Lagging, State::Syncing, State::Inactive, State::Failed] {
+                let _ = writeln!(
+                    text,
+                    "lockstep_node_state{{node=\"{}\",state=\"{state}\"}} {}",
+                    node.name,
+                    u8::from(node.state == state)
+                );
+            }
+        }
+        text += "# TYPE lockstep_node_lead gauge\n";
+        text.extend(
+            nodes.iter().map(|node| format!("lockstep_node_lead{{node=\"{}\"}} {}\n", node.name, u8::from(node.lead))),
+        );
+        text += "# TYPE lockstep_node_behind_records gauge\n";
+        text.extend(nodes.iter().filter_map(|node| {
+            Some(format!("lockstep_node_behind_records{{node=\"{}\"}} {}\n", node.name, node.behind?))
+        }));
+        text
+    }
+}

@@ -1,0 +1,166 @@
+//! The admin port: HTTP and JSON, behind a bearer token.
+
+pub mod client;
+mod metrics;
+
+use std::sync::Arc;
+
+use axum::extract::rejection::{JsonRejection, QueryRejection};
+use axum::extract::{Path, Query, Request, State};
+use axum::http::{StatusCode, header};
+use axum::middleware::{self, Next};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{delete, get, post};
+use axum::{Json, Router};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use subtle::ConstantTimeEq;
+
+use crate::cluster::{Cluster, CommandError, NodeStatus};
+use crate::config;
+use crate::node::HOME;
+
+type Answer<T = Value> = Result<Json<T>, CommandError>;
+type Shared = State<Arc<Cluster>>;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Force {
+    #[serde(default)]
+    force: bool,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Activation {
+    strategy: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Log {
+    database: Option<String>,
+    node: Option<String>,
+}
+
+pub fn router(cluster: Arc<Cluster>) -> anyhow::Result<Router> {
+    let exporter = metrics::Exporter::install()?;
+    let router = Router::new()
+        .route("/metrics", get(async move |State(cluster): Shared| exporter.render(&cluster)))
+        .route("/v1/nodes", get(nodes).post(add))
+        .route("/v1/nodes/{name}", delete(remove))
+        .route("/v1/nodes/{name}/activate", post(activate))
+        .route("/v1/nodes/{name}/deactivate", post(deactivate))
+        .route("/v1/nodes/{name}/promote", post(promote))
+        .route("/v1/names", get(names))
+        .fallback(async || CommandError::NotFound("there is no such call: docs/operations.md lists them".into()))
+        .layer(middleware::from_fn_with_state(cluster.clone(), authorize))
+        .route("/health", get(health));
+    Ok(router.with_state(cluster))
+}
+
+async fn authorize(State(cluster): Shared, request: Request, next: Next) -> Response {
+    let credentials =
+        request.headers().get(header::AUTHORIZATION).and_then(|value| value.as_bytes().split_at_checked(7));
+    let token = cluster.config.admin.token.expose().as_bytes();
+    if credentials.is_some_and(|(scheme, given)| scheme.eq_ignore_ascii_case(b"Bearer ") && given.ct_eq(token).into()) {
+        return next.run(request).await;
+    }
+    let body = Json(json!({ "error": "send the admin token as \"Authorization: Bearer TOKEN\"" }));
+    (StatusCode::UNAUTHORIZED, [(header::WWW_AUTHENTICATE, "Bearer")], body).into_response()
+}
+
+async fn health(State(cluster): Shared) -> (StatusCode, Json<Value>) {
+    let takes_writes = cluster.current_lead().is_some() && cluster.write_refusal().is_none();
+    (
+        if takes_writes { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE },
+        Json(json!({ "writable": takes_writes })),
+    )
+}
+
+async fn nodes(State(cluster): Shared) -> Json<Vec<NodeStatus>> {
+    Json(cluster.nodes())
+}
+
+async fn add(State(cluster): Shared, node: Result<Json<config::Node>, JsonRejection>) -> Answer {
+    let Json(node) = node?;
+    to_the_end(async move { cluster.add(node).await.map(activated) }).await
+}
+
+async fn remove(
+    State(cluster): Shared,
+    Path(name): Path<String>,
+    query: Result<Query<Force>, QueryRejection>,
+) -> Answer {
+    let force = query?.force;
+    to_the_end(async move { cluster.remove(&name, force).await.map(|()| json!({ "state": "removed" })) }).await
+}
+
+async fn activate(
+    State(cluster): Shared,
+    Path(name): Path<String>,
+    query: Result<Query<Activation>, QueryRejection>,
+) -> Answer {
+    if let Some(strategy) = query?.0.strategy.filter(|strategy| strategy != "auto") {
+        return Err(CommandError::Invalid(format!("there is no strategy \"{strategy}\" to ask for: use auto")));
+    }
+    to_the_end(async move { cluster.activate(&name).await.map(activated) }).await
+}
+
+fn activated(strategy: &str) -> Value {
+    json!({ "state": "active", "strategy": strategy })
+}
+
+async fn deactivate(
+    State(cluster): Shared,
+    Path(name): Path<String>,
+    query: Result<Query<Force>, QueryRejection>,
+) -> Answer {
+    let force = query?.force;
+    to_the_end(async move { cluster.deactivate(&name, force).await.map(|()| json!({ "state": "inactive" })) }).await
+}
+
+async fn promote(
+    State(cluster): Shared,
+    Path(name): Path<String>,
+    query: Result<Query<Force>, QueryRejection>,
+) -> Answer {
+    let force = query?.force;
+    to_the_end(async move {
+        cluster.promote(&name, force).await.map(|lost| json!({ "state": "active", "lead": true, "lost": lost }))
+    })
+    .await
+}
+
+async fn names(State(cluster): Shared, query: Result<Query<Log>, QueryRejection>) -> Answer<Vec<Value>> {
+    let Query(Log { database, node }) = query?;
+    cluster.names(database.as_deref().unwrap_or(HOME), node.as_deref()).await.map(Json)
+}
+
+/// Runs a command in a task of its own, so that a caller who hangs up does not leave it half done.
+async fn to_the_end(command: impl Future<Output = Result<Value, CommandError>> + Send + 'static) -> Answer {
+    tokio::spawn(command).await.map_err(|error| CommandError::Conflict(error.to_string()))?.map(Json)
+}
+
+impl IntoResponse for CommandError {
+    fn into_response(self) -> Response {
+        let status = match self {
+            CommandError::NotFound(_) => StatusCode::NOT_FOUND,
+            CommandError::Invalid(_) => StatusCode::BAD_REQUEST,
+            CommandError::Conflict(_) => StatusCode::CONFLICT,
+        };
+        (status, Json(json!({ "error": self.to_string() }))).into_response()
+    }
+}
+
+impl From<QueryRejection> for CommandError {
+    fn from(rejection: QueryRejection) -> CommandError {
+        CommandError::Invalid(rejection.body_text())
+    }
+}
+
+impl From<JsonRejection> for CommandError {
+    fn from(rejection: JsonRejection) -> CommandError {
+        CommandError::Invalid(rejection.body_text())
+    }
+}

@@ -1,0 +1,319 @@
+//! Gathers pgoutput's messages (protocol 2) into whole transactions.
+
+use std::sync::Arc;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD as BASE64;
+use bytes::{Bytes, BytesMut};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::Broken;
+use super::copy_text::CopyText;
+use super::note::{self, Note, SequenceState, Statements};
+use crate::journal::change::{self, Change, RowChange, Table, tag};
+use crate::journal::record::{Operation, Record, Sequence};
+use crate::journal::{Journal, Mark, Spool};
+use crate::position::Lsn;
+use crate::wire::{Fields, Malformed};
+
+const OUT_OF_PLACE: Malformed = Malformed("a replication message out of place");
+/// The column of `lockstep.notes` that holds the note.
+const NOTE_COLUMN: usize = 1;
+
+/// A transaction that has committed on the lead.
+pub struct Commit {
+    /// Where its commit record ends.
+    pub end: Lsn,
+    /// Its operations, sequences, id and time. The rest is for the caller and the journal to fill.
+    pub record: Record,
+    pub spool: Spool,
+    /// The tokens of the tickets and fences in it. Anyone can write one, but only the proxy knows
+    /// which it waits for.
+    pub tokens: Vec<Bytes>,
+    pub changes_schema: bool,
+}
+
+impl Commit {
+    /// Whether it has anything for the journal.
+    pub fn has_content(&self) -> bool {
+        !self.spool.is_empty() || !self.record.sequences.is_empty()
+    }
+}
+
+struct Relation {
+    table: Table,
+    encoded: Bytes,
+    purpose: Purpose,
+}
+
+#[derive(PartialEq)]
+enum Purpose {
+    Replicated,
+    Notes,
+    Local,
+}
+
+struct Transaction {
+    spool: Spool,
+    operations: Vec<Operation>,
+    sequences: Vec<(Lsn, SequenceState)>,
+    tokens: Vec<Bytes>,
+    changes_schema: bool,
+    /// The description of each table that the spool has last been given.
+    described: FxHashMap<u32, Bytes>,
+    statements: Statements,
+    /// The table that `rows` notes fill.
+    reload: Option<(u32, CopyText)>,
+    /// Where each subtransaction of a streamed transaction began, in that order.
+    savepoints: Vec<Savepoint>,
+    subtransactions: FxHashSet<u32>,
+}
+
+struct Savepoint {
+    subtransaction: u32,
+    mark: Mark,
+    operations: usize,
+    sequences: usize,
+}
+
+pub struct Assembler {
+    journal: Arc<Journal>,
+    relations: FxHashMap<u32, Relation>,
+    open: FxHashMap<u32, Transaction>,
+    /// The transaction whose messages are coming, and whether they are a piece of a streamed one.
+    current: Option<(u32, bool)>,
+    /// The newest stamp and value seen for each sequence.
+    stamps: FxHashMap<u32, (Lsn, i64)>,
+}
+
+impl Assembler {
+    pub fn new(journal: Arc<Journal>) -> Assembler {
+        Assembler {
+            journal,
+            relations: FxHashMap::default(),
+            open: FxHashMap::default(),
+            current: None,
+            stamps: FxHashMap::default(),
+        }
+    }
+
+    pub fn is_busy(&self) -> bool {
+        self.current.is_some()
+    }
+
+    pub fn handle(&mut self, message: Bytes) -> Result<Option<Commit>, Broken> {
+        let mut fields = Fields(&message);
+        match fields.u8()? {
+            b'B' => {
+                fields.bytes(16)?;
+                self.current = Some((fields.u32()?, false));
+            }
+            b'S' => self.current = Some((fields.u32()?, true)),
+            b'E' => self.current = None,
+            b'C' => {
+                let (xid, _) = self.current.take().ok_or(OUT_OF_PLACE)?;
+                return self.commit(xid, fields);
+            }
+            b'c' => return self.commit(fields.u32()?, fields),
+            b'A' => match (fields.u32()?, fields.u32()?) {
+                (xid, aborted) if xid == aborted => drop(self.open.remove(&xid)),
+                (xid, aborted) => {
+                    self.open.get_mut(&xid).map_or(Ok(()), |transaction| transaction.roll_back(aborted))?
+                }
+            },
+            // A message outside any transaction is nothing of ours.
+            b'M' if self.current.is_none() => {}
+            kind => self.change(kind, fields, &message)?,
+        }
+        Ok(None)
+    }
+
+    fn change(&mut self, kind: u8, mut fields: Fields, message: &Bytes) -> Result<(), Broken> {
+        let (xid, streamed) = self.current.ok_or(OUT_OF_PLACE)?;
+        let transaction = self.open.entry(xid).or_insert_with(|| Transaction::new(self.journal.spool()));
+        if streamed {
+            transaction.enter(fields.u32()?);
+        }
+        let relation = |fields: &mut Fields| self.relations.get(&fields.u32()?).ok_or(OUT_OF_PLACE);
+        match kind {
+            b'R' => {
+                let relation = Relation::parse(fields)?;
+                self.relations.insert(relation.table.id, relation);
+            }
+            tag::INSERT | tag::UPDATE | tag::DELETE => {
+                let relation = relation(&mut fields.clone())?;
+                match relation.purpose {
+                    Purpose::Replicated => {
+                        transaction.describe(relation.table.id, &relation.encoded)?;
+                        transaction.push(kind, fields.0)?;
+                    }
+                    Purpose::Notes if kind == tag::INSERT => transaction.note(message.slice_ref(fields.0))?,
+                    _ => {}
+                }
+            }
+            b'T' => {
+                let count = fields.u32()?;
+                fields.u8()?;
+                let relations = (0..count).map(|_| relation(&mut fields)).collect::<Result<Vec<_>, _>>()?;
+                let tables: Vec<_> = relations
+                    .iter()
+                    .filter(|relation| relation.purpose == Purpose::Replicated)
+                    .map(|relation| &relation.table)
+                    .collect();
+                if !tables.is_empty() {
+                    transaction.operation(note::truncate(&tables))?;
+                }
+            }
+            b'M' => {
+                fields.bytes(9)?;
+                if fields.text()? == b"lockstep" {
+                    transaction.tokens.extend(fields.value()?.map(Bytes::copy_from_slice));
+                }
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn commit(&mut self, xid: u32, mut fields: Fields) -> Result<Option<Commit>, Broken> {
+        fields.bytes(9)?;
+        let (end, committed_at) = (Lsn(fields.u64()?), fields.u64()? as i64);
+        let Some(transaction) = self.open.remove(&xid) else { return Ok(None) };
+        let Transaction { spool, operations, sequences, tokens, changes_schema, .. } = transaction;
+        let sequences = sequences.into_iter().filter_map(|(stamp, state)| self.if_newest(stamp, state)).collect();
+        let record = Record { xid, committed_at, operations, sequences, ..Record::default() };
+        Ok(Some(Commit { end, record, spool, tokens, changes_schema }))
+    }
+
+    /// Transactions can commit in another order than they read a sequence in, and an older
+    /// reading must not take it back.
+    fn if_newest(
+        &mut self,
+        stamp: Lsn,
+        SequenceState(id, name, value, called, rising): SequenceState,
+    ) -> Option<Sequence> {
+        let reading = (stamp, if rising { value } else { !value });
+        let newest = self.stamps.entry(id).or_insert(reading);
+        *newest = reading.max(*newest);
+        (*newest == reading).then_some(Sequence { name, value, called })
+    }
+}
+
+impl Relation {
+    fn parse(mut fields: Fields) -> Result<Relation, Malformed> {
+        let (id, schema, name) = (fields.u32()?, fields.str()?, fields.str()?);
+        fields.u8()?;
+        let mut columns = Vec::new();
+        for _ in 0..fields.u16()? {
+            fields.u8()?;
+            columns.push(fields.str()?.to_owned());
+            fields.bytes(8)?;
+        }
+        let purpose = match (schema, name) {
+            ("lockstep", "notes") => Purpose::Notes,
+            ("lockstep", _) => Purpose::Local,
+            _ => Purpose::Replicated,
+        };
+        let schema = if schema.is_empty() { "pg_catalog" } else { schema };
+        let table = Table { id, schema: schema.into(), name: name.into(), columns };
+        Ok(Relation { encoded: table.encode(), table, purpose })
+    }
+}
+
+impl Transaction {
+    fn new(spool: Spool) -> Transaction {
+        Transaction {
+            spool,
+            operations: Vec::new(),
+            sequences: Vec::new(),
+            tokens: Vec::new(),
+            changes_schema: false,
+            described: FxHashMap::default(),
+            statements: Statements::default(),
+            reload: None,
+            savepoints: Vec::new(),
+            subtransactions: FxHashSet::default(),
+        }
+    }
+
+    fn push(&mut self, tag: u8, payload: &[u8]) -> Result<(), Broken> {
+        self.spool.push(tag, payload).map_err(Broken::Journal)
+    }
+
+    fn enter(&mut self, subtransaction: u32) {
+        if self.subtransactions.insert(subtransaction) {
+            self.savepoints.push(Savepoint {
+                subtransaction,
+                mark: self.spool.mark(),
+                operations: self.operations.len(),
+                sequences: self.sequences.len(),
+            });
+        }
+    }
+
+    fn roll_back(&mut self, subtransaction: u32) -> Result<(), Broken> {
+        // What began after it is inside it, and goes with it.
+        while self.subtransactions.contains(&subtransaction)
+            && let Some(savepoint) = self.savepoints.pop()
+        {
+            self.subtransactions.remove(&savepoint.subtransaction);
+            self.operations.truncate(savepoint.operations);
+            self.sequences.truncate(savepoint.sequences);
+            self.spool.roll_back(savepoint.mark).map_err(Broken::Journal)?;
+        }
+        self.described.clear();
+        self.statements = Statements::default();
+        Ok(())
+    }
+
+    fn describe(&mut self, id: u32, encoded: &Bytes) -> Result<(), Broken> {
+        if self.described.get(&id) == Some(encoded) {
+            return Ok(());
+        }
+        self.described.insert(id, encoded.clone());
+        self.push(tag::TABLE, encoded)
+    }
+
+    fn operation(&mut self, operation: Operation) -> Result<(), Broken> {
+        // The same description can mean a changed table from here on.
+        self.described.clear();
+        self.operations.push(operation);
+        self.push(tag::OPERATION, &(self.operations.len() as u32 - 1).to_be_bytes())
+    }
+
+    fn note(&mut self, insert: Bytes) -> Result<(), Broken> {
+        const UNREADABLE: Malformed = Malformed("a note that cannot be read");
+        let Change::Row(_, RowChange::Insert(row)) = Change::parse(tag::INSERT, insert)? else {
+            return Err(UNREADABLE.into());
+        };
+        let text = row.get(NOTE_COLUMN).and_then(change::Value::text).ok_or(UNREADABLE)?;
+        match serde_json::from_slice(text).map_err(|_| UNREADABLE)? {
+            Note::Sequences { stamp, states } => {
+                let stamp = stamp.parse().map_err(|_| UNREADABLE)?;
+                self.sequences.extend(states.into_iter().map(|state| (stamp, state)));
+            }
+            Note::Script(sql) => self.push(tag::SCRIPT, sql.as_bytes())?,
+            Note::State(state) => self.operation(state.into())?,
+            Note::Ddl(ddl) => {
+                if let Some(operation) = self.statements.operation(*ddl)? {
+                    self.changes_schema = true;
+                    self.operation(operation)?;
+                }
+            }
+            Note::Reload(table) => {
+                self.describe(table.id, &table.encode())?;
+                self.reload = Some((table.id, CopyText::new(table.columns.len())));
+            }
+            Note::Rows(piece) => {
+                let (table, text) = self.reload.as_mut().ok_or(UNREADABLE)?;
+                let mut payload = BytesMut::new();
+                for row in text.feed(&BASE64.decode(piece).map_err(|_| UNREADABLE)?) {
+                    payload.clear();
+                    change::insert_payload(&mut payload, *table, &row);
+                    self.spool.push(tag::INSERT, &payload).map_err(Broken::Journal)?;
+                }
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,139 @@
+//! From the lead to the journal: reads one database's slot, and turns what comes into commits.
+//!
+//! A stream can be dropped at any point. What it had not confirmed comes again on the next one.
+
+mod assemble;
+mod copy_text;
+mod note;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use assemble::Assembler;
+pub use assemble::Commit;
+use bytes::{Buf, BufMut};
+
+use crate::journal::Journal;
+use crate::node::{Connection, Error, Node, Result, slots};
+use crate::position::Lsn;
+use crate::wire::backend::Report;
+use crate::wire::{self, FRAME_LENGTH_MAX, Fields, Header, frontend};
+
+/// A transaction with more changes than this is streamed while it is open, in pieces of this size,
+/// so other commits never wait behind more than one piece.
+const DECODING_MEMORY: &str = "2MB";
+const ASK_INTERVAL: Duration = Duration::from_micros(200);
+/// XLogData starts with a tag, two offsets and a time.
+const DATA_HEADER_LENGTH: usize = 25;
+
+pub enum Event {
+    Commit(Box<Commit>),
+    /// Every commit up to here has been delivered.
+    Reached(Lsn),
+}
+
+/// What ends a stream.
+#[derive(Debug, thiserror::Error)]
+pub enum Broken {
+    #[error(transparent)]
+    Node(#[from] Error),
+    #[error("cannot write to the journal: {0}")]
+    Journal(std::io::Error),
+}
+
+impl From<wire::Malformed> for Broken {
+    fn from(cause: wire::Malformed) -> Broken {
+        Broken::Node(cause.into())
+    }
+}
+
+pub struct Stream {
+    connection: Connection,
+    assembler: Assembler,
+    confirmed: Lsn,
+    asked_at: Instant,
+    /// How far the node's log had been flushed when the stream opened.
+    pub opened_at: Lsn,
+}
+
+impl Stream {
+    pub async fn open(node: &Node, database: &str, journal: &Arc<Journal>) -> Result<Stream> {
+        let settings = [("replication", "database"), ("logical_decoding_work_mem", DECODING_MEMORY)];
+        let mut patience = slots::Patience::default();
+        loop {
+            let mut connection = node.connect_with(database, &settings).await?;
+            let rows = connection.script(&format!("SELECT {}, pg_current_wal_flush_lsn()", slots::NAME)).await?;
+            let row = rows.first().ok_or(wire::Malformed("no slot name"))?;
+            let options = "proto_version '2', streaming 'on', messages 'true', publication_names 'lockstep'";
+            frontend::query(
+                &mut connection.socket.output,
+                format!("START_REPLICATION SLOT {} LOGICAL 0/0 ({options})", row.text(0)),
+            );
+            match connection.socket.frame(FRAME_LENGTH_MAX).await? {
+                (b'E', body) => patience.wait_for_slot(Error::Server(Report::from_body(&body))).await?,
+                _ => {
+                    return Ok(Stream {
+                        connection,
+                        assembler: Assembler::new(journal.clone()),
+                        confirmed: Lsn(0),
+                        asked_at: Instant::now(),
+                        opened_at: row.parse(1)?,
+                    });
+                }
+            }
+        }
+    }
+
+    /// The next event among the bytes that have arrived.
+    pub fn event(&mut self) -> Result<Option<Event>, Broken> {
+        let input = &mut self.connection.socket.input;
+        while let Some(header) = Header::peek(input)?.filter(|header| header.length <= input.len()) {
+            let mut body = input.split_to(header.length).freeze();
+            body.advance(wire::HEADER_LENGTH);
+            match (header.tag, body.first()) {
+                (b'd', Some(b'w')) if body.len() > DATA_HEADER_LENGTH => {
+                    if let Some(commit) = self.assembler.handle(body.split_off(DATA_HEADER_LENGTH))? {
+                        return Ok(Some(Event::Commit(Box::new(commit))));
+                    }
+                }
+                // A keepalive in the middle of a transaction can name that transaction's own end.
+                (b'd', Some(b'k')) if !self.assembler.is_busy() => {
+                    return Ok(Some(Event::Reached(Lsn(Fields(&body[1..]).u64()?))));
+                }
+                (b'E', _) => return Err(Error::Server(Report::from_body(&body)).into()),
+                _ => {}
+            }
+        }
+        Ok(None)
+    }
+
+    /// Waits for more bytes.
+    pub async fn fill(&mut self) -> Result<()> {
+        Ok(self.connection.socket.fill().await?)
+    }
+
+    /// Waits for more bytes, and sees to it that an [`Event::Reached`] is soon among them.
+    pub async fn fill_asking(&mut self) -> Result<()> {
+        if self.asked_at.elapsed() < ASK_INTERVAL
+            && let Ok(filled) = tokio::time::timeout(ASK_INTERVAL, self.fill()).await
+        {
+            return filled;
+        }
+        self.asked_at = Instant::now();
+        self.confirm(self.confirmed);
+        self.fill().await
+    }
+
+    /// Lets the slot forget everything up to `lsn`, and asks for an [`Event::Reached`].
+    pub fn confirm(&mut self, lsn: Lsn) {
+        self.confirmed = lsn;
+        wire::frame(&mut self.connection.socket.output, b'd', |out| {
+            out.put_u8(b'r');
+            // Claiming to have received everything stops a keepalive after every flush of the log.
+            for lsn in [u64::MAX >> 1, self.confirmed.0, self.confirmed.0, 0] {
+                out.put_u64(lsn);
+            }
+            out.put_u8(1);
+        });
+    }
+}

@@ -1,0 +1,90 @@
+//! The commands that a running proxy carries out, through its admin port.
+
+use std::io::Write;
+
+use anyhow::{bail, ensure};
+use comfy_table::{Table, presets};
+use serde_json::{Value, json};
+
+use super::Remote;
+use crate::admin::client::Client;
+use crate::cluster::NodeStatus;
+use crate::config::{self, Config};
+
+pub fn run(config: &Config, command: Remote) -> anyhow::Result<()> {
+    let client = Client::new(&config.admin);
+    let path = |node: &str| {
+        ensure!(config::Node::is_name(node), "there is no node {node:?}");
+        Ok(format!("/v1/nodes/{node}"))
+    };
+    let act = |node: &str, action: &str| client.post(&format!("{}/{action}", path(node)?), &Value::Null);
+    let text = match command {
+        Remote::Status { json: true } => client.get::<Value>("/v1/nodes", &[])?.to_string(),
+        Remote::Status { json: false } => status(client.get("/v1/nodes", &[])?),
+        Remote::Activate { node } => format!("{node} is active, by {}", cell(&act(&node, "activate")?["strategy"])),
+        Remote::Deactivate { node, force } => {
+            act(&node, &format!("deactivate?force={force}")).map(|_| format!("{node} is inactive"))?
+        }
+        Remote::Promote { node, force } => match &act(&node, &format!("promote?force={force}"))?["lost"] {
+            Value::String(loss) => format!("{node} leads. That loses {loss}"),
+            _ => format!("{node} leads"),
+        },
+        Remote::Add { node, host, port } => client
+            .post("/v1/nodes", &json!({ "name": node, "host": host, "port": port }))
+            .map(|_| format!("{node} is active"))?,
+        Remote::Remove { node, force } => {
+            client.delete(&format!("{}?force={force}", path(&node)?)).map(|_| format!("{node} is removed"))?
+        }
+        Remote::Names { database, node, compare, json } => {
+            let log = |node: &Option<String>| {
+                let query: Vec<_> =
+                    node.iter().map(|node| ("node", node.as_str())).chain([("database", database.as_str())]).collect();
+                client.get::<Vec<Value>>("/v1/names", &query)
+            };
+            match (log(&node)?, compare.is_some(), json) {
+                (entries, true, _) => comparison(&entries, &log(&compare)?)?,
+                (entries, _, true) => entries.iter().map(Value::to_string).collect::<Vec<_>>().join("\n"),
+                (entries, ..) => {
+                    let columns = ["position", "operation", "kind", "name", "old_name", "role"];
+                    table(columns, entries.iter().map(|entry| columns.map(|column| cell(&entry[column]))))
+                }
+            }
+        }
+    };
+    Ok(writeln!(std::io::stdout(), "{text}")?)
+}
+
+fn status(nodes: Vec<NodeStatus>) -> String {
+    let rows = nodes.into_iter().map(|node| {
+        let state = format!("{}{}", node.state, if node.lead { ", lead" } else { "" });
+        [node.name, format!("{}:{}", node.host, node.port), state, cell(&json!(node.behind)), cell(&json!(node.reason))]
+    });
+    table(["node", "address", "state", "behind", "reason"], rows)
+}
+
+fn comparison(left: &[Value], right: &[Value]) -> anyhow::Result<String> {
+    match left.iter().zip(right).find(|(left, right)| left != right) {
+        Some((left, right)) => bail!("the logs differ:\n{left}\n{right}"),
+        None if left.len() != right.len() => bail!("one log has {} entries, and the other {}", left.len(), right.len()),
+        None => Ok(format!("the logs are equal, with {} entries", left.len())),
+    }
+}
+
+/// A value for the terminal. Names come from users, so control characters are spelt out.
+fn cell(value: &Value) -> String {
+    match value {
+        Value::Null => String::new(),
+        Value::String(text) => text
+            .chars()
+            .map(|letter| if letter.is_control() { letter.escape_default().to_string() } else { letter.into() })
+            .collect(),
+        other => other.to_string(),
+    }
+}
+
+fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
+    let mut table = Table::new();
+    table.load_style(presets::NOTHING).set_header(header.map(str::to_uppercase)).add_rows(rows);
+    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    table.trim_fmt()
+}

@@ -1,0 +1,326 @@
+//! What admins ask of the cluster. Each command returns when it is done.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::try_join_all;
+use serde::{Deserialize, Serialize};
+use tokio::sync::oneshot;
+
+use super::election::Request;
+use super::health;
+use super::members::{Member, Standing, State};
+use super::{Cluster, bootstrap, store};
+use crate::config;
+use crate::node::progress::Progress;
+use crate::node::{self, HOME, Lazy, Node};
+
+#[derive(Debug, thiserror::Error)]
+pub enum CommandError {
+    #[error("{0}")]
+    NotFound(String),
+    #[error("{0}")]
+    Invalid(String),
+    /// The cluster is not in a state for it.
+    #[error("{0}")]
+    Conflict(String),
+}
+
+type Result<T, E = CommandError> = std::result::Result<T, E>;
+
+/// One node, as the admin port shows it.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct NodeStatus {
+    pub name: String,
+    pub host: String,
+    pub port: u16,
+    pub state: State,
+    pub lead: bool,
+    pub epoch: u32,
+    /// How many of the journal's records it lacks, while it is being fed.
+    pub behind: Option<u64>,
+    pub reason: Option<String>,
+}
+
+impl Cluster {
+    pub fn nodes(&self) -> Vec<NodeStatus> {
+        let (members, waiting, last) =
+            (self.roster.current(), self.waiting.lock().clone(), self.commits.journal.last());
+        let status = |member: &Member| NodeStatus {
+            name: member.name().into(),
+            host: member.address.host.clone(),
+            port: member.address.port.get(),
+            state: member.state,
+            lead: member.name() == members.lead && member.state == State::Active,
+            epoch: members.epoch,
+            behind: self
+                .roster
+                .attendance(member.name())
+                .map(|_| last.saturating_sub(self.commits.gate(|gate| gate.applied_by(member.name())))),
+            reason: waiting.clone().or(member.reason.clone()),
+        };
+        members.nodes.iter().map(status).collect()
+    }
+
+    fn member(&self, name: &str) -> Result<Member> {
+        let members = self.roster.current();
+        let names = || members.nodes.iter().map(Member::name).collect::<Vec<_>>().join(", ");
+        members
+            .get(name)
+            .cloned()
+            .ok_or_else(|| CommandError::NotFound(format!("there is no node \"{name}\": the nodes are {}", names())))
+    }
+
+    async fn require_lead(&self) -> Result<Arc<super::Lead>> {
+        let lead = self.lead(self.config.timeouts.node).await;
+        lead.ok_or_else(|| {
+            CommandError::Conflict(
+                "no node leads at present: bring the last lead back, or promote another with force".into(),
+            )
+        })
+    }
+
+    /// Takes a node out until an admin activates it. A lead hands over first. Without `force`,
+    /// it refuses if that would stop writes.
+    pub async fn deactivate(&self, name: &str, force: bool) -> Result<()> {
+        let _alone = self.commanding.lock().await;
+        self.take_out(name, force).await
+    }
+
+    async fn take_out(&self, name: &str, force: bool) -> Result<()> {
+        let member = self.member(name)?;
+        let lead = self.require_lead().await?;
+        let members = self.roster.current();
+        if member.state == State::Active && members.active_count() <= self.config.min_active_nodes() && !force {
+            return Err(CommandError::Conflict(format!(
+                "writes would stop without node {name}: activate another first, or use force"
+            )));
+        }
+        if lead.node.name() == name {
+            let other = members.nodes.iter().find(|other| other.state == State::Active && other.name() != name);
+            let other = other.ok_or_else(|| {
+                CommandError::Conflict(format!("node {name} is the last active node: stop the proxy instead"))
+            })?;
+            self.switch_over(other.name(), name).await?;
+        }
+        let deactivated = self
+            .roster
+            .change(|members| {
+                (members.lead != name)
+                    .then(|| members.set(name, State::Inactive, Some("an admin deactivated it".into())))
+            })
+            .await;
+        deactivated
+            .ok_or_else(|| CommandError::Conflict(format!("node {name} has just taken over as the lead: try again")))?;
+        while self.roster.attendances.lock().contains_key(name) {
+            tokio::time::sleep(Duration::from_millis(2)).await;
+        }
+        Ok(())
+    }
+
+    /// Brings a node back, and says how: by `replay` of the journal, or as `passive`, which admits a
+    /// node that is identical to the lead as it is.
+    pub async fn activate(&self, name: &str) -> Result<&'static str> {
+        let _alone = self.commanding.lock().await;
+        self.bring_in(name).await
+    }
+
+    async fn bring_in(&self, name: &str) -> Result<&'static str> {
+        let member = self.member(name)?;
+        let lead = self.require_lead().await?;
+        let node = self.node(&member.address);
+        let refusal = |reason: &str| CommandError::Conflict(format!("node {name} cannot be activated: {reason}"));
+        let list =
+            health::within(self.config.timeouts.node, async { store::fetch(&mut node.connect(HOME).await?).await })
+                .await;
+        let is_stranger = list.is_ok_and(|list| list.is_none_or(|list| list.cluster != self.roster.current().cluster));
+        if is_stranger {
+            self.roster.change(|members| members.set(name, State::Inactive, None)).await;
+            if let Err(error) = self.adopt(&lead, &node).await {
+                self.roster.change(|members| members.set(name, State::Failed, Some(error.to_string()))).await;
+                return Err(refusal(&error.to_string()));
+            }
+        }
+        self.roster
+            .change(|members| {
+                (members.state(name) == Some(State::Inactive)).then(|| members.set(name, State::Syncing, None))
+            })
+            .await;
+        self.await_active(name).await.map_err(|reason| refusal(&reason))?;
+        Ok(if is_stranger { "passive" } else { "replay" })
+    }
+
+    /// Compares a node with the lead while no transaction runs.
+    async fn adopt(&self, lead: &super::Lead, node: &Node) -> node::Result<()> {
+        let pause = lead.pause(self.config.timeouts.drain).await;
+        if !pause.drained {
+            return Err(node::Error::Unfit(
+                "it has to be compared with the lead while no transaction is open, and one stayed open".into(),
+            ));
+        }
+        try_join_all(lead.all_databases().iter().map(|database| database.sweep(database.horizon()))).await?;
+        let last = self.commits.journal.last();
+        bootstrap::adopt(self, &lead.node, node).await?;
+        if lead.is_lost() || self.commits.journal.last() != last {
+            return Err(node::Error::Unfit("the lead changed while they were compared".into()));
+        }
+        store::send(&Lazy::new(node, HOME), &self.roster.current()).await
+    }
+
+    /// Waits until a node is active, or has failed in an attempt that began after this call.
+    async fn await_active(&self, name: &str) -> Result<(), String> {
+        let (mut members, mut attempts) = (self.roster.members.subscribe(), self.attempts.subscribe());
+        let count = |attempts: &BTreeMap<String, u64>| attempts.get(name).copied().unwrap_or(0);
+        let before = count(&attempts.borrow());
+        loop {
+            self.retry.notify_waiters();
+            let member = members.borrow_and_update().get(name).cloned().ok_or("it was removed")?;
+            match member.state {
+                State::Active => return Ok(()),
+                State::Failed if count(&attempts.borrow_and_update()) >= before + 2 => {
+                    return Err(member.reason.unwrap_or_default());
+                }
+                _ => {}
+            }
+            tokio::select! {
+                _ = members.changed() => {}
+                _ = attempts.changed() => {}
+            }
+        }
+    }
+
+    /// Makes a node the lead. With `force`, even one that lacks commits: the cluster then goes on
+    /// from what that node holds. Gives what was lost, if anything.
+    pub async fn promote(&self, name: &str, force: bool) -> Result<Option<String>> {
+        let _alone = self.commanding.lock().await;
+        let member = self.member(name)?;
+        let is_ready = matches!(self.standings.borrow().get(name), Some(Standing::Ready(_)));
+        if is_ready && member.state == State::Active {
+            let lead = self.require_lead().await?;
+            if lead.node.name() != name {
+                self.switch_over(name, lead.node.name()).await?;
+            }
+            return Ok(None);
+        }
+        if matches!(member.state, State::Lagging | State::Syncing) {
+            return Err(CommandError::Conflict(format!(
+                "node {name} is {}: promote it when it is active",
+                member.state
+            )));
+        }
+        let loss = health::within(self.config.timeouts.node, self.loss(&self.node(&member.address))).await;
+        let loss = loss.map_err(|error| CommandError::Conflict(format!("node {name} cannot lead: {error}")))?;
+        if !force {
+            return Err(CommandError::Conflict(format!(
+                "node {name} is {}. Activate it first, or force it to lead. Forcing it loses {loss}",
+                member.state
+            )));
+        }
+        tracing::warn!("an admin forces node {name} to lead, which loses {loss}");
+        self.request(name, true).await?;
+        self.require_lead().await.map(|_| Some(loss))
+    }
+
+    /// What the cluster has that a node lacks, in words.
+    async fn loss(&self, node: &Node) -> node::Result<String> {
+        let (existing, heads) = (node.databases().await?, self.commits.journal.heads().1);
+        let mut losses = Vec::new();
+        for (database, head) in &heads {
+            let progress = if existing.contains(database) { Progress::read(node, database).await? } else { None };
+            match progress.map(|progress| progress.position) {
+                Some(position) if position >= *head => {}
+                Some(position) => {
+                    losses.push(format!("the commits in \"{database}\" after {position} and up to {head}"))
+                }
+                None => losses.push(format!("all that the cluster has in \"{database}\"")),
+            }
+        }
+        if losses.is_empty() {
+            losses.push(
+                if heads.is_empty() {
+                    "any commit that only the nodes which do not answer have"
+                } else {
+                    "no commit that the journal knows of"
+                }
+                .into(),
+            );
+        }
+        Ok(format!("{}, and takes every other node out", losses.join(", ")))
+    }
+
+    async fn switch_over(&self, to: &str, from: &str) -> Result<()> {
+        self.request(to, false).await?;
+        self.await_active(from).await.map_err(|reason| {
+            CommandError::Conflict(format!("node {to} leads now, but node {from} could not follow it: {reason}"))
+        })
+    }
+
+    async fn request(&self, node: &str, force: bool) -> Result<()> {
+        let (reply, answer) = oneshot::channel();
+        let _ = self.requests.send(Request { node: node.into(), force, reply }).await;
+        answer.await.unwrap_or_else(|_| Err(CommandError::Conflict("the proxy is stopping".into())))
+    }
+
+    /// Makes a server a member, and activates it. If it cannot be activated, it is not added.
+    pub async fn add(&self, address: config::Node) -> Result<&'static str> {
+        let _alone = self.commanding.lock().await;
+        address.validate().map_err(CommandError::Invalid)?;
+        self.require_lead().await?;
+        let same = |member: &Member| {
+            member.name() == address.name
+                || (&member.address.host, member.address.port) == (&address.host, address.port)
+        };
+        if let Some(member) = self.roster.current().nodes.iter().find(|member| same(member)) {
+            return Err(CommandError::Conflict(format!("node {} already has that name or address", member.name())));
+        }
+        let member = Member { state: State::Inactive, added: true, ..Member::failed(&address, "it is being added") };
+        self.roster.change(|members| members.add(member)).await;
+        let outcome = self.bring_in(&address.name).await;
+        if outcome.is_err() {
+            self.forget(&address.name).await;
+        }
+        outcome
+    }
+
+    /// Takes a node out, and off the list.
+    pub async fn remove(&self, name: &str, force: bool) -> Result<()> {
+        let _alone = self.commanding.lock().await;
+        self.take_out(name, force).await?;
+        self.forget(name).await;
+        Ok(())
+    }
+
+    async fn forget(&self, name: &str) {
+        let is_configured = self.config.nodes().any(|node| node.name == name);
+        self.roster.change(|members| members.remove(name, is_configured)).await;
+    }
+
+    /// A database's name log as JSON objects, from the lead or from another node.
+    pub async fn names(&self, database: &str, node: Option<&str>) -> Result<Vec<serde_json::Value>> {
+        let node = match node {
+            Some(name) => self.node(&self.member(name)?.address),
+            None => self.require_lead().await?.node.clone(),
+        };
+        let heads = self.commits.journal.heads().1;
+        if !heads.contains_key(database) {
+            let known = heads.keys().map(String::as_str).collect::<Vec<_>>().join(", ");
+            return Err(CommandError::NotFound(format!(
+                "there is no database \"{database}\": the databases are {known}"
+            )));
+        }
+        let sql = "SELECT jsonb_build_object('position', concat(epoch, '-', lsn)) || to_jsonb(n) - 'epoch' - 'lsn' FROM lockstep.names n ORDER BY epoch, lsn, ordinal";
+        let read = async {
+            node.connect(database)
+                .await?
+                .column(sql, &[])
+                .await?
+                .iter()
+                .map(|entry| Ok(serde_json::from_str(entry)?))
+                .collect()
+        };
+        health::within(10 * self.config.timeouts.node, read)
+            .await
+            .map_err(|error| CommandError::Conflict(format!("cannot read the log of node {}: {error}", node.name())))
+    }
+}

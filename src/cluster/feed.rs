@@ -1,0 +1,226 @@
+//! Moves one database's commits from its stream into the journal, and its slot along behind them.
+//!
+//! Every open stream costs the lead a process that reads all of its log. A database that nobody
+//! uses is therefore *parked*, and its stream opened only now and then, to move its slot.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use tokio::time::{Instant, MissedTickBehavior, sleep, timeout};
+
+use super::commits::Arrival;
+use super::database::Database;
+use super::lead::Lead;
+use crate::capture::{Broken, Commit, Event, Stream};
+use crate::journal::record::Record;
+use crate::position::{Index, Lsn, Position};
+
+const CONFIRM_INTERVAL: Duration = Duration::from_millis(250);
+/// A stream stays open this long after its last user, and a parked one rests this long.
+const LINGER: Duration = Duration::from_secs(10);
+const RETRY_PAUSE: Duration = Duration::from_millis(50);
+/// The lead has failed if its stream breaks this often in a row without getting anywhere.
+const BREAKS_MAX: u32 = 10;
+
+/// What a feed and the rest of the proxy tell each other.
+#[derive(Default)]
+pub struct Control {
+    users: usize,
+    last_used: Option<Instant>,
+    /// All connections to the database must stay closed.
+    pub suspended: bool,
+    parked: bool,
+    /// Another feed waits for this one to reach that point.
+    awaited: Lsn,
+    /// Every commit up to here is in the journal. It is kept up only while it is awaited.
+    reached: Lsn,
+}
+
+impl Control {
+    pub fn add_user(&mut self) {
+        self.users += 1;
+        self.parked = false;
+    }
+
+    pub fn remove_user(&mut self) {
+        self.users -= 1;
+        self.last_used = Some(Instant::now());
+    }
+
+    pub fn is_parked(&self) -> bool {
+        self.parked
+    }
+
+    fn is_idle(&self) -> bool {
+        self.users == 0 && self.last_used.is_none_or(|used| used.elapsed() > LINGER)
+    }
+}
+
+pub async fn run(lead: Arc<Lead>, database: Arc<Database>) {
+    let head = lead.commits.journal.heads().1.get(&database.name).copied().unwrap_or_default();
+    let mut control = database.control.subscribe();
+    let reached = head.lsn_since(lead.tenure.first_epoch);
+    let mut feed = Feed {
+        lead: &lead,
+        database: &database,
+        journaled: reached,
+        reached,
+        last_index: lead.commits.journal.last(),
+        unconfirmed: VecDeque::new(),
+    };
+    let mut breaks = 0;
+    loop {
+        let _ = control.wait_for(|control| !control.suspended).await;
+        let before = feed.reached;
+        match feed.stream().await {
+            Ok(()) => {
+                database.fencer.close();
+                let _ = timeout(LINGER, control.wait_for(|control| !control.parked)).await;
+            }
+            Err(_) if database.is_suspended() => {}
+            Err(Broken::Journal(error)) => {
+                tracing::error!("commits in \"{}\" wait until the journal can be written: {error}", database.name);
+                sleep(20 * RETRY_PAUSE).await;
+            }
+            Err(Broken::Node(error)) => {
+                breaks = if feed.reached > before { 1 } else { breaks + 1 };
+                if error.is_outage() || breaks == BREAKS_MAX {
+                    return lead.lose(&format!("the commits in \"{}\" cannot be read: {error}", database.name));
+                }
+                sleep(RETRY_PAUSE * (breaks - 1)).await;
+            }
+        }
+    }
+}
+
+struct Feed<'a> {
+    lead: &'a Lead,
+    database: &'a Database,
+    /// The end of the last commit that the journal has.
+    journaled: Lsn,
+    reached: Lsn,
+    /// The journal holds none of this database's records after this one.
+    last_index: Index,
+    /// Points in the stream, each with the index that must be recorded before the slot may go there.
+    unconfirmed: VecDeque<(Index, Lsn)>,
+}
+
+impl Feed<'_> {
+    /// Streams until the database is parked or suspended.
+    async fn stream(&mut self) -> Result<(), Broken> {
+        let (commits, database) = (&self.lead.commits, self.database);
+        let mut stream = Stream::open(&self.lead.node, &database.name, &commits.journal).await?;
+        let mut control = database.control.subscribe();
+        let mut ticks = tokio::time::interval(CONFIRM_INTERVAL);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut confirmed = Lsn(0);
+        loop {
+            let appended_after = self.last_index;
+            while let Some(event) = stream.event()? {
+                match event {
+                    Event::Commit(commit) => self.commit(*commit).await?,
+                    Event::Reached(lsn) => self.reached = self.reached.max(lsn),
+                }
+            }
+            if self.last_index > appended_after {
+                commits.journal.request_flush();
+            }
+            let (suspended, awaited) = {
+                let control = control.borrow_and_update();
+                (control.suspended, control.awaited > control.reached)
+            };
+            if suspended {
+                return Ok(());
+            }
+            let asks = awaited && !self.publish(self.reached);
+            tokio::select! {
+                biased;
+                _ = ticks.tick() => {
+                    // The slot has had the time since the last tick to take what it was told.
+                    if confirmed >= stream.opened_at && self.park() {
+                        return Ok(());
+                    }
+                    confirmed = self.confirmable().unwrap_or(confirmed);
+                    stream.confirm(confirmed);
+                }
+                filled = async { if asks { stream.fill_asking().await } else { stream.fill().await } } => filled?,
+                _ = control.changed() => {}
+            }
+        }
+    }
+
+    fn park(&self) -> bool {
+        self.database.control.send_if_modified(|control| {
+            control.parked = control.is_idle();
+            control.parked
+        })
+    }
+
+    /// Tells waiting feeds how far this one is, if that is as far as they want.
+    fn publish(&self, reached: Lsn) -> bool {
+        let mut satisfied = false;
+        self.database.control.send_if_modified(|control| {
+            satisfied = reached >= control.awaited;
+            std::mem::replace(&mut control.reached, reached) < reached
+        });
+        satisfied
+    }
+
+    fn confirmable(&mut self) -> Option<Lsn> {
+        self.unconfirmed.pop_back_if(|(index, _)| *index == self.last_index);
+        self.unconfirmed.push_back((self.last_index, self.reached));
+        let recorded = self.lead.commits.marks().recorded;
+        std::iter::from_fn(|| self.unconfirmed.pop_front_if(|(index, _)| *index <= recorded)).last().map(|(_, lsn)| lsn)
+    }
+
+    async fn commit(&mut self, commit: Commit) -> Result<(), Broken> {
+        let commits = &self.lead.commits;
+        let is_new = commit.end > self.journaled && commit.has_content();
+        let Commit { end, record, spool, tokens, changes_schema } = commit;
+        let (xid, mut heavy) = (record.xid, false);
+        if is_new {
+            if !record.operations.is_empty() {
+                self.await_other_databases(Lsn(end.0 - 1)).await;
+            }
+            let position = Position { epoch: self.lead.epoch.load(Ordering::SeqCst), lsn: end };
+            let record = Record {
+                database: self.database.name.clone(),
+                position,
+                tenure: self.lead.tenure.id.clone(),
+                ..record
+            };
+            let record = commits.journal.append(record, spool).map_err(Broken::Journal)?;
+            (self.journaled, self.last_index, heavy) = (end, record.index, record.is_heavy());
+            if changes_schema {
+                self.database.outdate_catalog();
+            }
+        }
+        self.reached = self.reached.max(end);
+        self.database.horizon.store(xid, Ordering::Relaxed);
+        for token in tokens {
+            commits.arrive(&token, Arrival { xid, index: self.last_index, heavy });
+        }
+        Ok(())
+    }
+
+    /// Roles are shared by all databases, so DDL goes into the journal only after everything that
+    /// committed before it anywhere. Of two feeds that wait for each other, the earlier goes on.
+    async fn await_other_databases(&self, lsn: Lsn) {
+        self.lead.commits.journal.request_flush();
+        self.publish(lsn);
+        let others = self.lead.all_databases().into_iter().filter(|other| other.name != self.database.name);
+        let waits = others.map(async |other| {
+            other.control.send_if_modified(|control| {
+                let is_further = lsn > control.awaited;
+                control.awaited = lsn.max(control.awaited);
+                is_further
+            });
+            let mut control = other.control.subscribe();
+            let passed = control.wait_for(|control| control.reached >= lsn || control.parked || control.suspended);
+            other.closed.run_until_cancelled(async { drop(passed.await) }).await;
+        });
+        futures_util::future::join_all(waits).await;
+    }
+}

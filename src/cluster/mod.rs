@@ -1,0 +1,175 @@
+//! The cluster: its members, their health, the lead, and the gate that commits wait at.
+//!
+//! Three kinds of task keep it going. One tends each node (`tend`), one sees to it that there is a
+//! lead (`election`), and one for each of the lead's databases fills the journal (`feed`). They
+//! meet in the member list, which only `Roster::change` alters.
+
+mod audit;
+mod bootstrap;
+mod commands;
+mod commits;
+mod database;
+mod database_commands;
+mod election;
+mod feed;
+mod gate;
+mod health;
+mod lead;
+mod members;
+mod roster;
+#[cfg(test)]
+mod simulation;
+mod store;
+mod tend;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use commands::{CommandError, NodeStatus};
+pub use commits::{Arrival, Commits, Ticket, Token};
+pub use database::{Flight, Known, Lease};
+pub use database_commands::Permit;
+pub use lead::{Admission, Lead};
+use members::Standing;
+pub use members::State;
+use roster::Roster;
+use tokio::sync::{Mutex, Notify, mpsc, watch};
+
+use crate::config::{self, Config};
+use crate::journal::Journal;
+use crate::node::{Access, Node};
+use crate::sql::statement::Failure;
+use crate::wire::backend::code;
+
+/// How often the journal is trimmed and its next segment prepared.
+const MAINTENANCE_INTERVAL: Duration = Duration::from_millis(100);
+
+pub struct Cluster {
+    pub config: Config,
+    pub commits: Arc<Commits>,
+    access: Arc<Access>,
+    roster: Arc<Roster>,
+    lead: watch::Sender<Option<Arc<Lead>>>,
+    standings: watch::Sender<BTreeMap<String, Standing>>,
+    requests: mpsc::Sender<election::Request>,
+    /// How many times tending each node has failed.
+    attempts: watch::Sender<BTreeMap<String, u64>>,
+    /// What keeps the member list from being settled, at the start.
+    waiting: parking_lot::Mutex<Option<String>>,
+    /// Makes failed nodes be tried again at once.
+    retry: Notify,
+    /// Admins' commands run one at a time.
+    commanding: Mutex<()>,
+}
+
+impl Cluster {
+    /// Opens the data folder. The future runs the cluster, and ends only if it cannot go on.
+    pub fn open(config: Config) -> anyhow::Result<(Arc<Cluster>, impl Future<Output = anyhow::Error>)> {
+        let folder = store::Folder::lock(&config.data_dir)?;
+        let journal = Arc::new(Journal::open(&config.data_dir.join("journal"), config.journal.max_size())?);
+        let commits = Commits::start(journal, &config);
+        let roster = Roster::open(folder, &config, commits.clone())?;
+        let (requests, inbox) = mpsc::channel(1);
+        let cluster = Arc::new(Cluster {
+            access: Access::new(&config)?,
+            config,
+            commits,
+            roster,
+            lead: watch::Sender::new(None),
+            standings: watch::Sender::default(),
+            requests,
+            attempts: watch::Sender::default(),
+            waiting: parking_lot::Mutex::default(),
+            retry: Notify::new(),
+            commanding: Mutex::new(()),
+        });
+        let running = cluster.clone();
+        let run = async move {
+            tokio::select! {
+                error = election::run(&running, inbox) => error,
+                never = running.let_followers_lag() => never,
+                never = running.maintain_journal() => never,
+            }
+        };
+        Ok((cluster, run))
+    }
+
+    fn node(&self, address: &config::Node) -> Node {
+        Node::new(address, &self.access)
+    }
+
+    /// The lead, if one is serving now.
+    pub fn current_lead(&self) -> Option<Arc<Lead>> {
+        self.lead.borrow().clone().filter(|lead| !lead.is_lost())
+    }
+
+    /// Waits for a lead, for this long at most.
+    pub async fn lead(&self, patience: Duration) -> Option<Arc<Lead>> {
+        let mut leads = self.lead.subscribe();
+        let serving = leads.wait_for(|lead| lead.as_ref().is_some_and(|lead| !lead.is_lost()));
+        tokio::time::timeout(patience, serving).await.ok()?.ok()?.clone()
+    }
+
+    /// Why writes are refused at present, if they are.
+    pub fn write_refusal(&self) -> Option<Failure> {
+        let refusal = if self.commits.journal.is_full() {
+            Some([
+                code::DISK_FULL,
+                "Lockstep takes no writes: the disk of its journal is full",
+                "Free space in its data folder, or lower journal.max_size.",
+            ])
+        } else if self.commits.is_short() {
+            Some([
+                code::READ_ONLY,
+                "Lockstep takes no writes: fewer nodes are active than min_active_nodes",
+                "Run \"lockstep status\" to see which are out, and why.",
+            ])
+        } else {
+            None
+        };
+        refusal.map(|parts| parts.map(String::from))
+    }
+
+    /// Lets open transactions finish and the followers catch up, as far as the time allows.
+    pub async fn drain(&self) {
+        let Some(lead) = self.current_lead() else { return };
+        let limit = self.config.timeouts.drain;
+        lead.pause(limit).await.keep();
+        let _ =
+            tokio::time::timeout(limit, self.commits.reach(|marks| marks.active, self.commits.journal.last())).await;
+    }
+
+    async fn let_followers_lag(&self) -> anyhow::Error {
+        loop {
+            let index = self.commits.complaint().await;
+            self.roster.let_lag(index, self.config.min_active_nodes()).await;
+        }
+    }
+
+    async fn maintain_journal(&self) -> anyhow::Error {
+        let mut was_well = true;
+        loop {
+            let (journal, needed) = (self.commits.journal.clone(), self.commits.gate(|gate| gate.needed_after()));
+            let outcome = tokio::task::spawn_blocking(move || journal.maintain(needed))
+                .await
+                .unwrap_or_else(|error| Err(error.into()));
+            match &outcome {
+                Err(error) if was_well => tracing::error!(
+                    "writes are refused until there is room in {}: {error}",
+                    self.config.data_dir.display()
+                ),
+                Ok(()) if !was_well => tracing::info!("the journal has room again"),
+                _ => {}
+            }
+            was_well = outcome.is_ok();
+            tokio::time::sleep(MAINTENANCE_INTERVAL).await;
+        }
+    }
+}
+
+impl Drop for Cluster {
+    fn drop(&mut self) {
+        self.commits.journal.close();
+    }
+}

@@ -1,0 +1,127 @@
+//! Where the member list is kept: in the data folder, and on every node.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+
+use super::members::{Members, VERSION};
+use crate::journal::{self, block};
+use crate::node::{self, Connection, Lazy, install};
+
+const MAGIC: &[u8; 8] = b"LSTPMEMB";
+/// The list is written in place into two files, each with room to spare. A write that a crash
+/// tears leaves the other, and a full disk does not keep a node from being taken out.
+const FILES: [&str; 2] = ["members.0", "members.1"];
+const FILE_LENGTH_MIN: usize = 16 * 1024;
+
+/// The data folder, which this process holds alone.
+pub struct Folder {
+    path: PathBuf,
+    _lock: File,
+}
+
+impl Folder {
+    pub fn lock(path: &Path) -> anyhow::Result<Folder> {
+        let open = || fs::DirBuilder::new().recursive(true).mode(0o700).create(path).and_then(|()| File::open(path));
+        let lock = open().with_context(|| format!("cannot use {} as the data folder", path.display()))?;
+        lock.try_lock().with_context(|| format!("another proxy is using the data folder {}", path.display()))?;
+        Ok(Folder { path: path.into(), _lock: lock })
+    }
+
+    /// The list, unless none was ever stored here.
+    pub fn load(&self) -> anyhow::Result<Option<Members>> {
+        let (mut lists, mut damage) = (Vec::new(), None);
+        for path in FILES.map(|name| self.path.join(name)).into_iter().filter(|path| path.exists()) {
+            match read(&path) {
+                Ok(members) => lists.push(members),
+                Err(error @ journal::Error::Damaged { .. }) => damage = Some(error),
+                Err(error) => return Err(error.into()),
+            }
+        }
+        match (lists.into_iter().max_by_key(|members| members.generation), damage) {
+            (None, Some(damage)) => Err(damage.into()),
+            (newest, _) => Ok(newest),
+        }
+    }
+
+    /// Writes both files, one after the other, so that either alone has the list.
+    pub fn save(&self, members: &Members) -> io::Result<()> {
+        let mut text = serde_json::to_vec_pretty(members)?;
+        text.resize(text.len().max(FILE_LENGTH_MIN), b'\n');
+        for path in FILES.map(|name| self.path.join(name)) {
+            let is_new = !path.exists();
+            let written = if is_new { path.with_extension("new") } else { path.clone() };
+            let file = if is_new { block::create(&written) } else { File::options().write(true).open(&written) }?;
+            block::write_preamble(&file, MAGIC)?;
+            block::write(&file, block::PREAMBLE_LENGTH, &text)?;
+            file.sync_data()?;
+            if is_new {
+                fs::rename(written, path)?;
+                block::sync_folder(&self.path)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn read(path: &Path) -> Result<Members, journal::Error> {
+    let file = File::open(path)?;
+    block::check_preamble(&file, MAGIC, path)?;
+    let text = block::read(&file, &mut { block::PREAMBLE_LENGTH }, file.metadata()?.len())?;
+    text.and_then(|text| serde_json::from_slice(&text).ok())
+        .ok_or(journal::Error::Damaged { file: path.into(), offset: block::PREAMBLE_LENGTH })
+}
+
+/// The list on a node, if it has one.
+pub async fn fetch(home: &mut Connection) -> node::Result<Option<Members>> {
+    if !install::is_installed(home).await? {
+        return Ok(None);
+    }
+    let Some(text) = home.column("SELECT list FROM lockstep.members", &[]).await?.pop() else { return Ok(None) };
+    match serde_json::from_str::<serde_json::Value>(&text)? {
+        list if list["version"] == VERSION => Ok(Some(serde_json::from_value(list)?)),
+        list => Err(node::Error::Unfit(format!(
+            "its member list has format version {}, and this release reads version {VERSION}",
+            list["version"]
+        ))),
+    }
+}
+
+/// Stores the list on a node, unless that has a newer one.
+pub async fn send(home: &Lazy, members: &Members) -> node::Result<()> {
+    let sql = "INSERT INTO lockstep.members AS m (generation, list) VALUES ($1, $2)
+               ON CONFLICT (only_row) DO UPDATE SET generation = $1, list = $2 WHERE m.generation <= $1";
+    home.query(sql, &[&members.generation.to_string(), &serde_json::to_string(members)?]).await.map(drop)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_damaged_copy_is_survived_and_two_are_named() {
+        let path = tempfile::tempdir().unwrap();
+        let folder = Folder::lock(path.path()).unwrap();
+        assert!(folder.load().unwrap().is_none());
+        let members = Members { generation: 7, ..Members::default() };
+        folder.save(&Members::default()).unwrap();
+        folder.save(&members).unwrap();
+
+        let damage =
+            |name: &str| File::options().write(true).open(path.path().join(name)).unwrap().set_len(100).unwrap();
+        damage(FILES[0]);
+        assert_eq!(folder.load().unwrap(), Some(members));
+        damage(FILES[1]);
+        assert!(folder.load().unwrap_err().to_string().contains("members.1 is damaged"));
+    }
+
+    #[test]
+    fn a_data_folder_serves_one_process() {
+        let path = tempfile::tempdir().unwrap();
+        let _first = Folder::lock(path.path()).unwrap();
+        assert!(Folder::lock(path.path()).err().unwrap().to_string().starts_with("another proxy"));
+    }
+}

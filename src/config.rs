@@ -1,0 +1,353 @@
+//! The configuration file: its shape, its defaults, and errors that name the file and the line.
+
+use std::collections::HashSet;
+use std::fmt;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::num::{NonZeroU16, NonZeroUsize};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use serde::{Deserialize, Serialize};
+use toml::Spanned;
+
+/// The journal needs room for the segment in use, the one before it, and a spare.
+const JOURNAL_SIZE_MIN: ByteSize = ByteSize::mib(1);
+const NODE_NAME_LENGTH_MAX: usize = 63;
+
+/// Everything in the configuration file.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Config {
+    /// Where clients connect.
+    #[serde(default = "loopback::<6432>")]
+    pub listen: SocketAddr,
+    /// A folder in which to offer a Unix socket as well.
+    pub socket_dir: Option<PathBuf>,
+    /// Where the journal and the member list are kept.
+    #[serde(default = "default_data_dir")]
+    pub data_dir: PathBuf,
+    /// Writes are refused while fewer nodes than this are active.
+    #[serde(default = "default_min_active_nodes")]
+    min_active_nodes: Spanned<NonZeroUsize>,
+    /// Threads that relay, capture and apply. The default is half of the processors.
+    pub threads: Option<NonZeroUsize>,
+    /// TLS towards clients.
+    pub tls: Option<ClientTls>,
+    /// The admin port.
+    pub admin: Admin,
+    /// How the proxy logs in to the nodes.
+    pub backend: Backend,
+    /// The journal's size.
+    #[serde(default)]
+    pub journal: Journal,
+    /// How long to wait for what.
+    #[serde(default)]
+    pub timeouts: Timeouts,
+    nodes: Spanned<Vec<Spanned<Node>>>,
+}
+
+/// The `[tls]` table.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ClientTls {
+    /// A PEM file with the proxy's certificate chain.
+    pub certificate: PathBuf,
+    /// A PEM file with its private key.
+    pub key: PathBuf,
+    /// Whether TCP clients must use TLS.
+    #[serde(default = "yes")]
+    pub required: bool,
+}
+
+/// The `[admin]` table.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Admin {
+    /// Where the admin port listens.
+    #[serde(default = "loopback::<6480>")]
+    pub listen: SocketAddr,
+    /// The bearer token.
+    pub token: Secret,
+}
+
+/// The `[backend]` table.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Backend {
+    /// A superuser on every node.
+    pub user: String,
+    /// That user's password.
+    pub password: Secret,
+    /// A PEM file of authorities. With it, nodes are reached by TLS and their names are verified.
+    pub tls_ca: Option<PathBuf>,
+}
+
+/// The `[journal]` table.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct Journal {
+    max_size: Spanned<ByteSize>,
+}
+
+/// The `[timeouts]` table.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct Timeouts {
+    /// A node that is silent for this long has failed.
+    #[serde(deserialize_with = "positive_duration")]
+    pub node: Duration,
+    /// A follower that holds a commit up for this long becomes `lagging`.
+    #[serde(deserialize_with = "positive_duration")]
+    pub lag: Duration,
+    /// How long a client waits for a lead before its connection ends.
+    #[serde(deserialize_with = "positive_duration")]
+    pub failover: Duration,
+    /// How long open transactions get to finish at a switchover or a shutdown.
+    #[serde(deserialize_with = "positive_duration")]
+    pub drain: Duration,
+}
+
+/// One entry of `[[nodes]]`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Node {
+    /// What admins call it.
+    pub name: String,
+    /// A host name, an address, or the folder of a Unix socket.
+    pub host: String,
+    /// Its port.
+    #[serde(default = "default_port")]
+    pub port: NonZeroU16,
+}
+
+/// Text that must not reach a log. It is never empty.
+#[derive(Clone, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Secret(String);
+
+/// A configuration that cannot be used.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// The file could not be read as text.
+    #[error("cannot read {}: {cause}", file.display())]
+    Unreadable {
+        /// The file.
+        file: PathBuf,
+        /// What the system said.
+        cause: std::io::Error,
+    },
+    /// A setting is wrong. The line itself is not quoted, since it may hold a secret.
+    #[error("{}, line {line}: {cause}", file.display())]
+    Invalid {
+        /// The file.
+        file: PathBuf,
+        /// The line, from 1.
+        line: usize,
+        /// What is wrong.
+        cause: String,
+    },
+}
+
+impl Config {
+    /// Reads and checks a file. Relative paths in it start at the file's folder.
+    pub fn load(file: &Path) -> Result<Config, Error> {
+        let text = std::fs::read_to_string(file).map_err(|cause| Error::Unreadable { file: file.into(), cause })?;
+        Config::parse(&text, file)
+    }
+
+    /// Checks `text` as if it were the content of `file`.
+    pub fn parse(text: &str, file: &Path) -> Result<Config, Error> {
+        let invalid = |(offset, cause): (usize, String)| Error::Invalid {
+            file: file.into(),
+            line: 1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count(),
+            cause,
+        };
+        let mut config: Config = toml::from_str(text)
+            .map_err(|error| invalid((error.span().map_or(0, |span| span.start), error.message().to_owned())))?;
+        config.validate().map_err(invalid)?;
+
+        let folder = file.parent().unwrap_or(Path::new(""));
+        let tls_files = config.tls.iter_mut().flat_map(|tls| [&mut tls.certificate, &mut tls.key]);
+        for path in
+            tls_files.chain(&mut config.backend.tls_ca).chain(&mut config.socket_dir).chain([&mut config.data_dir])
+        {
+            *path = folder.join(&*path);
+        }
+        Ok(config)
+    }
+
+    fn validate(&self) -> Result<(), (usize, String)> {
+        let nodes = self.nodes.get_ref();
+        if nodes.is_empty() {
+            return Err((self.nodes.span().start, "list at least one server under [[nodes]]".into()));
+        }
+        let (mut names, mut addresses) = (HashSet::new(), HashSet::new());
+        for entry in nodes {
+            let (offset, node) = (entry.span().start, entry.get_ref());
+            node.validate().map_err(|cause| (offset, cause))?;
+            if !names.insert(&node.name) {
+                return Err((offset, format!("two nodes are named \"{}\"", node.name)));
+            }
+            if !addresses.insert((&node.host, node.port)) {
+                return Err((offset, format!("two nodes have the address {}:{}", node.host, node.port)));
+            }
+        }
+        if self.min_active_nodes() > nodes.len() {
+            let cause = format!("min_active_nodes is more than the {} nodes that are listed", nodes.len());
+            return Err((self.min_active_nodes.span().start, cause));
+        }
+        if *self.journal.max_size.get_ref() < JOURNAL_SIZE_MIN {
+            return Err((self.journal.max_size.span().start, format!("max_size must be at least {JOURNAL_SIZE_MIN}")));
+        }
+        Ok(())
+    }
+
+    /// The nodes, in the file's order.
+    pub fn nodes(&self) -> impl Iterator<Item = &Node> {
+        self.nodes.get_ref().iter().map(Spanned::get_ref)
+    }
+
+    /// Writes are refused while fewer nodes than this are active.
+    pub fn min_active_nodes(&self) -> usize {
+        self.min_active_nodes.get_ref().get()
+    }
+}
+
+impl Node {
+    /// Whether a node can be called this. Such a name needs no quoting in a URL or a metric.
+    pub fn is_name(name: &str) -> bool {
+        (1..=NODE_NAME_LENGTH_MAX).contains(&name.len())
+            && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte))
+    }
+
+    /// Says what is wrong with the name or the host.
+    pub fn validate(&self) -> Result<(), String> {
+        if !Node::is_name(&self.name) {
+            return Err(format!(
+                "the node name {:?} must be 1 to {NODE_NAME_LENGTH_MAX} letters, digits, - or _",
+                self.name
+            ));
+        }
+        if self.host.is_empty() || self.host.trim() != self.host {
+            return Err(format!("the host {:?} of node {} is blank or has spaces around it", self.host, self.name));
+        }
+        Ok(())
+    }
+}
+
+impl Journal {
+    /// How many bytes of history to keep for nodes that are away.
+    pub fn max_size(&self) -> u64 {
+        self.max_size.get_ref().as_u64()
+    }
+}
+
+impl Default for Journal {
+    fn default() -> Self {
+        Journal { max_size: Spanned::new(0..0, ByteSize::gib(1)) }
+    }
+}
+
+impl Default for Timeouts {
+    fn default() -> Self {
+        let seconds = Duration::from_secs;
+        Timeouts { node: seconds(3), lag: seconds(1), failover: seconds(30), drain: seconds(5) }
+    }
+}
+
+impl Secret {
+    /// The text itself.
+    pub fn expose(&self) -> &str {
+        &self.0
+    }
+}
+
+impl TryFrom<String> for Secret {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        if text.is_empty() { Err("a token or password must not be empty") } else { Ok(Secret(text)) }
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("<secret>")
+    }
+}
+
+fn positive_duration<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
+    let duration: Duration = humantime_serde::deserialize(deserializer)?;
+    if duration.is_zero() { Err(serde::de::Error::custom("a time-out must be longer than zero")) } else { Ok(duration) }
+}
+
+fn loopback<const PORT: u16>() -> SocketAddr {
+    (Ipv4Addr::LOCALHOST, PORT).into()
+}
+
+fn default_data_dir() -> PathBuf {
+    "lockstep-data".into()
+}
+
+fn default_min_active_nodes() -> Spanned<NonZeroUsize> {
+    Spanned::new(0..0, NonZeroUsize::MIN)
+}
+
+fn default_port() -> NonZeroU16 {
+    const { NonZeroU16::new(5432).unwrap() }
+}
+
+fn yes() -> bool {
+    true
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SMALLEST: &str =
+        "[admin]\ntoken = 't'\n[backend]\nuser = 'u'\npassword = 'hunter2'\n[[nodes]]\nname = 'a'\nhost = 'h'\n";
+
+    fn parse(text: &str) -> Result<Config, String> {
+        Config::parse(text, Path::new("/etc/l.toml")).map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn the_defaults_listen_on_loopback_and_keep_data_beside_the_file() {
+        let config = parse(SMALLEST).unwrap();
+        assert_eq!(config.listen.to_string(), "127.0.0.1:6432");
+        assert_eq!(config.admin.listen.to_string(), "127.0.0.1:6480");
+        assert_eq!(config.data_dir, Path::new("/etc/lockstep-data"));
+        assert!(!format!("{config:?}").contains("hunter2"));
+    }
+
+    #[test]
+    fn the_example_file_is_valid_even_as_windows_saves_it() {
+        let text = include_str!("../config.example.toml");
+        assert_eq!(parse(text).unwrap().nodes().count(), 3);
+        assert_eq!(parse(&format!("\u{feff}{}", text.replace('\n', "\r\n"))).unwrap().nodes().count(), 3);
+    }
+
+    #[test]
+    fn a_wrong_setting_is_named_with_its_file_and_line() {
+        for (text, expected) in [
+            (format!("lisen = 'x'\n{SMALLEST}"), "/etc/l.toml, line 1: unknown field `lisen`"),
+            (format!("{SMALLEST}port = 70000"), "/etc/l.toml, line 9: invalid value"),
+            (format!("{SMALLEST}[[nodes]]\nname = 'a'\nhost = 'i'"), "/etc/l.toml, line 9: two nodes are named \"a\""),
+            (format!("{SMALLEST}[[nodes]]\nname = 'b'\nhost = 'h'"), "/etc/l.toml, line 9: two nodes have the address"),
+            (format!("\nmin_active_nodes = 2\n{SMALLEST}"), "/etc/l.toml, line 2: min_active_nodes is more"),
+            (format!("{SMALLEST}[timeouts]\nnode = '0s'"), "/etc/l.toml, line 10: a time-out must be longer"),
+            (SMALLEST.replace("'t'", "''"), "/etc/l.toml, line 2: a token or password must not be empty"),
+        ] {
+            let error = parse(&text).unwrap_err();
+            assert!(error.starts_with(expected), "{error}");
+        }
+    }
+
+    #[test]
+    fn a_broken_password_line_is_not_quoted() {
+        let error = parse(&SMALLEST.replace("'hunter2'", "'hunter2")).unwrap_err();
+        assert!(error.contains("line 5") && !error.contains("hunter2"), "{error}");
+    }
+}

@@ -1,0 +1,146 @@
+//! What the journal holds: one record for each commit.
+//!
+//! These types are a stored format (postcard), under the version in each file's header.
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use crate::position::{Index, Position};
+
+/// The last position of each database.
+pub type Heads = BTreeMap<String, Position>;
+
+/// One committed transaction.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Record {
+    pub index: Index,
+    pub database: String,
+    pub position: Position,
+    /// The database's position before this commit. A node applies a record only on top of that.
+    pub previous: Position,
+    /// The tenure of the lead on which it committed.
+    pub tenure: String,
+    pub xid: u32,
+    /// Microseconds since the year 2000, by the lead's clock.
+    pub committed_at: i64,
+    /// The body says where each of these stands among the rows.
+    pub operations: Vec<Operation>,
+    pub sequences: Vec<Sequence>,
+    pub body: Body,
+}
+
+/// A transaction's changes, in order.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Body {
+    Inline(Bytes),
+    /// In a file of their own, of this length, named for the record's index.
+    Bulk(u64),
+}
+
+impl Default for Body {
+    fn default() -> Body {
+        Body::Inline(Bytes::new())
+    }
+}
+
+/// A database-level operation, and all that a node needs to repeat it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Operation {
+    /// One for each object that it names.
+    pub entries: Vec<NameEntry>,
+    /// What the name log shows. Unlike the steps, it holds no secret.
+    pub definition: String,
+    pub role: Option<String>,
+    pub settings: BTreeMap<String, String>,
+    pub database: Option<DatabaseChange>,
+    pub steps: Vec<Step>,
+    /// A table whose rows come before this operation, which must run before them.
+    pub creates: Option<u32>,
+    /// Tables whose rows before this operation are void.
+    pub replaces: Vec<u32>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct NameEntry {
+    pub operation: Verb,
+    pub kind: String,
+    pub name: String,
+    pub old_name: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Verb {
+    Create,
+    Rename,
+    Truncate,
+    Remove,
+    UpdateConfig,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Step {
+    /// Lockstep's own SQL.
+    Superuser(String),
+    /// A user's statement, for the operation's role and settings.
+    Statement(String),
+    /// The same, where the result is the lead's alone and a failure does no harm.
+    Optional(String),
+    /// SQL that Lockstep wrote from the lead's catalog, for the operation's role.
+    Amendment(String),
+}
+
+/// What has to happen outside any transaction, before the steps.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum DatabaseChange {
+    Create { name: String, statement: String },
+    Rename { from: String, to: String },
+    Remove { name: String },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Sequence {
+    /// Qualified and quoted.
+    pub name: String,
+    pub value: i64,
+    pub called: bool,
+}
+
+impl Record {
+    /// Whether it is DDL or bulk work, which gets a batch of its own and waits for lagging nodes too.
+    pub fn is_heavy(&self) -> bool {
+        !self.operations.is_empty() || matches!(self.body, Body::Bulk(_))
+    }
+
+    /// Roughly the memory that it takes.
+    pub fn size(&self) -> usize {
+        let body = if let Body::Inline(bytes) = &self.body { bytes.len() } else { 0 };
+        let operations: usize =
+            self.operations.iter().map(|operation| size_of::<Operation>() + 2 * operation.definition.len()).sum();
+        size_of::<Record>() + body + operations + 64 * self.sequences.len()
+    }
+
+    pub fn database_changes(&self) -> impl Iterator<Item = &DatabaseChange> {
+        self.operations.iter().filter_map(|operation| operation.database.as_ref())
+    }
+
+    /// Moves the heads past this record.
+    pub fn advance(&self, heads: &mut Heads) {
+        if let Some(head) = heads.get_mut(&self.database) {
+            *head = self.position;
+        }
+        for change in self.database_changes() {
+            match change {
+                DatabaseChange::Create { name, .. } => heads.extend([(name.clone(), self.position)]),
+                DatabaseChange::Rename { from, to } => {
+                    let moved = heads.remove(from).map(|head| (to.clone(), head));
+                    heads.extend(moved);
+                }
+                DatabaseChange::Remove { name } => drop(heads.remove(name)),
+            }
+        }
+    }
+}

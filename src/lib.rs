@@ -1,0 +1,30 @@
+//! Lockstep is a high-availability proxy for PostgreSQL. A transaction runs once, on the lead, and
+//! what it changed is on every active node before its client hears that it committed.
+//!
+//! `docs/architecture.md` follows a write through the modules. Each of them imports only those
+//! below it here:
+//!
+//! | Modules | Job |
+//! |---|---|
+//! | [`cli`], `admin` | What operators touch |
+//! | `session` | One client |
+//! | `cluster` | Members, health, failover, and the gate that commits wait at |
+//! | `capture`, `apply` | From the lead to the journal, and from the journal to a node |
+//! | `journal` | Records and their files |
+//! | `node`, `net`, [`sandbox`] | Talking to one server, and starting throwaway ones |
+//! | `sql`, `wire`, `position`, [`config`] | Text, frames, numbers and settings, with no I/O |
+
+mod admin;
+mod apply;
+mod capture;
+pub mod cli;
+mod cluster;
+pub mod config;
+mod journal;
+mod net;
+mod node;
+mod position;
+pub mod sandbox;
+mod session;
+mod sql;
+mod wire;

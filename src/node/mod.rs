@@ -1,0 +1,243 @@
+//! Talking to one PostgreSQL server: logging in, the proxy's own queries, and what it installs there.
+
+pub mod catalog;
+mod connection;
+pub mod fingerprint;
+pub mod install;
+pub mod progress;
+pub mod requirements;
+pub mod slots;
+
+use std::io;
+use std::sync::Arc;
+
+use bytes::{BufMut, Bytes, BytesMut};
+use tokio::net::{TcpStream, UnixStream};
+use tokio_rustls::TlsConnector;
+use tokio_rustls::rustls::pki_types::ServerName;
+
+pub use connection::{Connection, Lazy, Reply, Row};
+
+use crate::config::{self, Config};
+use crate::net::{self, Socket};
+use crate::wire::backend::{Report, authentication, code};
+use crate::wire::scram::{self, Credential};
+use crate::wire::startup::{Packet, Parameters, VERSION_3_0};
+use crate::wire::{self, FRAME_LENGTH_MAX, Fields, Malformed};
+
+/// The database that holds the member list, and in whose history databases come and go.
+pub const HOME: &str = "postgres";
+/// The `application_name` of the proxy's own connections starts with this.
+pub const APPLICATION: &str = "lockstep proxy";
+
+/// The settings of the proxy's own connections. They make values read and print one way, and keep
+/// what admins set for a database or a role from reaching the proxy.
+const SETTINGS: &[(&str, &str)] = &[
+    ("client_encoding", "UTF8"),
+    ("search_path", "pg_catalog, pg_temp"),
+    ("DateStyle", "ISO"),
+    ("IntervalStyle", "postgres"),
+    ("TimeZone", "UTC"),
+    ("extra_float_digits", "3"),
+    ("bytea_output", "hex"),
+    ("lc_monetary", "C"),
+    ("xmloption", "content"),
+    ("array_nulls", "on"),
+    ("standard_conforming_strings", "on"),
+    ("quote_all_identifiers", "off"),
+    ("role", "none"),
+    ("default_transaction_isolation", "read committed"),
+    ("default_transaction_read_only", "off"),
+    ("synchronous_commit", "local"),
+    ("statement_timeout", "0"),
+    ("lock_timeout", "0"),
+    ("idle_session_timeout", "0"),
+    ("idle_in_transaction_session_timeout", "0"),
+    ("wal_sender_timeout", "0"),
+    ("tcp_keepalives_idle", "10"),
+    ("tcp_keepalives_interval", "2"),
+    ("client_min_messages", "error"),
+    ("log_parameter_max_length", "0"),
+    ("check_function_bodies", "off"),
+    ("jit", "off"),
+    ("session_replication_role", "replica"),
+    ("lockstep.applying", "on"),
+];
+
+/// Why a node did not do what was asked.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{0}")]
+    Io(#[from] io::Error),
+    #[error("{0}")]
+    Server(Report),
+    /// The proxy itself turns a client's session away from it.
+    #[error("{0}")]
+    Refused(Report),
+    #[error("it sent something unexpected: {0}")]
+    Protocol(#[from] Malformed),
+    /// The node works, but is not what the cluster needs.
+    #[error("{0}")]
+    Unfit(String),
+}
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+impl Error {
+    pub fn has_code(&self, code: &str) -> bool {
+        matches!(self, Error::Server(report) if report.has_code(code))
+    }
+
+    /// Whether the connection ended, so that a new one may do better.
+    pub fn is_disconnect(&self) -> bool {
+        matches!(self, Error::Io(_)) || matches!(self, Error::Server(report) if report.is_fatal())
+    }
+
+    /// Whether a failed login shows that the server is down or going down.
+    pub fn is_outage(&self) -> bool {
+        use io::ErrorKind::{ConnectionRefused, NotFound};
+        matches!(self, Error::Io(error) if matches!(error.kind(), ConnectionRefused | NotFound))
+            || self.has_code(code::CANNOT_CONNECT_NOW)
+    }
+}
+
+impl From<serde_json::Error> for Error {
+    fn from(_: serde_json::Error) -> Error {
+        Malformed("JSON of the wrong shape").into()
+    }
+}
+
+/// How the proxy gets into any node.
+pub struct Access {
+    backend: config::Backend,
+    tls: Option<TlsConnector>,
+    /// Tells this process's connections from another proxy's.
+    application: String,
+}
+
+impl Access {
+    pub fn new(config: &Config) -> anyhow::Result<Arc<Access>> {
+        let tls = config.backend.tls_ca.as_deref().map(net::connector).transpose()?;
+        let application = format!("{APPLICATION} {:08x}", rand::random::<u32>());
+        Ok(Arc::new(Access { backend: config.backend.clone(), tls, application }))
+    }
+}
+
+/// One server, and the means to reach it.
+#[derive(Clone)]
+pub struct Node {
+    pub address: Arc<config::Node>,
+    access: Arc<Access>,
+}
+
+/// A connection that has logged in, and what the server said on the way.
+pub struct Greeting {
+    pub socket: Socket,
+    /// Every ParameterStatus and notice, as frames.
+    pub frames: BytesMut,
+    /// The body of BackendKeyData.
+    pub key: Bytes,
+}
+
+impl Node {
+    pub fn new(address: &config::Node, access: &Arc<Access>) -> Node {
+        Node { address: Arc::new(address.clone()), access: access.clone() }
+    }
+
+    pub fn name(&self) -> &str {
+        &self.address.name
+    }
+
+    /// Connects as the proxy's superuser.
+    pub async fn connect(&self, database: &str) -> Result<Connection> {
+        self.connect_with(database, &[]).await
+    }
+
+    pub async fn connect_with(&self, database: &str, more: &[(&str, &str)]) -> Result<Connection> {
+        let Access { backend, application, .. } = &*self.access;
+        let identity = [("user", backend.user.as_str()), ("database", database), ("application_name", application)];
+        let bytes = |text: &str| Bytes::copy_from_slice(text.as_bytes());
+        let parameters =
+            identity.iter().chain(SETTINGS).chain(more).map(|&(name, value)| (bytes(name), bytes(value))).collect();
+        Ok(Connection::new(self.login(parameters, Credential::Password(backend.password.expose())).await?.socket))
+    }
+
+    /// The names of the databases that can be connected to, with the home database first.
+    pub async fn databases(&self) -> Result<Vec<String>> {
+        let sql =
+            "SELECT datname FROM pg_database WHERE datallowconn AND datconnlimit <> -2 ORDER BY datname <> $1, datname";
+        self.connect(HOME).await?.column(sql, &[HOME]).await
+    }
+
+    pub async fn login(&self, parameters: Parameters, credential: Credential<'_>) -> Result<Greeting> {
+        let (mut socket, binding) = self.open().await?;
+        Packet::Start { version: VERSION_3_0, parameters }.put(&mut socket.output);
+        let login = scram::Login::new(binding);
+        let (mut frames, mut key, mut awaited_signature) = (BytesMut::new(), Bytes::new(), None);
+        loop {
+            let (tag, body) = socket.frame(FRAME_LENGTH_MAX).await?;
+            let mut fields = Fields(&body);
+            match tag {
+                b'R' => match fields.u32()? {
+                    authentication::SASL => wire::frame(&mut socket.output, b'p', |out| {
+                        wire::put_text(out, login.mechanism());
+                        out.put_u32(login.first().len() as u32);
+                        out.put_slice(login.first().as_bytes());
+                    }),
+                    authentication::SASL_CONTINUE => {
+                        let (proof, signature) = login.answer(fields.0, credential)?;
+                        wire::frame(&mut socket.output, b'p', |out| out.put_slice(proof.as_bytes()));
+                        awaited_signature = Some(signature);
+                    }
+                    authentication::SASL_FINAL
+                        if awaited_signature.take().is_some_and(|signature| signature.as_bytes() == fields.0) => {}
+                    authentication::OK if awaited_signature.is_none() => {}
+                    authentication::SASL_FINAL | authentication::OK => {
+                        return Err(Malformed("a wrong SCRAM signature").into());
+                    }
+                    _ => return Err(Error::Unfit("its pg_hba.conf must let the proxy in with scram-sha-256".into())),
+                },
+                b'K' => key = Bytes::copy_from_slice(&body),
+                b'E' => return Err(Error::Server(Report::from_body(&body))),
+                b'Z' => return Ok(Greeting { socket, frames, key }),
+                _ => wire::frame(&mut frames, tag, |out| out.put_slice(&body)),
+            }
+        }
+    }
+
+    /// Cancels what a backend is running, and returns once the server has passed that on.
+    pub async fn cancel(&self, key: Bytes) -> Result<()> {
+        let (mut socket, _) = self.open().await?;
+        Packet::Cancel(key).put(&mut socket.output);
+        while socket.fill().await.is_ok() {}
+        Ok(())
+    }
+
+    /// Opens a socket, with the hash for channel binding if it is TLS.
+    async fn open(&self) -> Result<(Socket, Option<Vec<u8>>)> {
+        let config::Node { host, port, .. } = &*self.address;
+        if host.starts_with('/') {
+            return Ok((Socket::new(UnixStream::connect(format!("{host}/.s.PGSQL.{port}")).await?), None));
+        }
+        let stream = TcpStream::connect((host.as_str(), port.get())).await?;
+        net::tune(&stream)?;
+        // A commit that was given up on must not be delivered later, when a cut-off node is back.
+        stream.set_zero_linger()?;
+        let mut socket = Socket::new(stream);
+        let Some(connector) = &self.access.tls else { return Ok((socket, None)) };
+
+        Packet::Tls.put(&mut socket.output);
+        if socket.take(1).await? != "S" {
+            return Err(Error::Unfit("it does not offer TLS: set ssl = on there".into()));
+        }
+        let name = ServerName::try_from(host.clone()).map_err(io::Error::other)?;
+        let stream = connector.connect(name, socket.into_stream()?).await?;
+        let binding = stream
+            .get_ref()
+            .1
+            .peer_certificates()
+            .and_then(<[_]>::first)
+            .map(|certificate| net::channel_binding(certificate));
+        Ok((Socket::new(stream), binding))
+    }
+}

@@ -1,0 +1,328 @@
+-- The event triggers that turn each DDL statement into a note for the followers.
+
+CREATE FUNCTION lockstep.columns_definition(relation oid) RETURNS text LANGUAGE sql BEGIN ATOMIC
+  SELECT coalesce(string_agg(
+           format('%I %s', attname, format_type(atttypid, atttypmod))
+           || CASE WHEN attcollation <> typcollation THEN ' COLLATE ' || attcollation::regcollation ELSE '' END
+           || CASE WHEN attnotnull THEN ' NOT NULL' ELSE '' END, ', ' ORDER BY attnum), '')
+    FROM pg_attribute JOIN pg_type t ON t.oid = atttypid WHERE attrelid = relation AND attnum > 0 AND NOT attisdropped;
+END;
+
+-- A table that a query made, without the query: its rows come from the lead.
+CREATE FUNCTION lockstep.table_definition(relation oid) RETURNS text LANGUAGE sql BEGIN ATOMIC
+  SELECT format('CREATE %sTABLE %s (%s) USING %I', CASE relpersistence WHEN 'u' THEN 'UNLOGGED ' END,
+                c.oid::regclass, lockstep.columns_definition(c.oid), amname)
+         || coalesce(' WITH (' || (SELECT string_agg(format('%s = %L', option_name, option_value), ', ') FROM pg_options_to_table(reloptions)) || ')', '')
+         || coalesce(' TABLESPACE ' || quote_ident(spcname), '')
+    FROM pg_class c JOIN pg_am a ON a.oid = relam LEFT JOIN pg_tablespace t ON t.oid = reltablespace WHERE c.oid = relation;
+END;
+
+-- EXPLAIN ANALYZE CREATE TABLE AS fires no trigger, and leaves the only kind of table without an identity.
+CREATE FUNCTION lockstep.record_silent_tables() RETURNS void LANGUAGE plpgsql AS $$
+DECLARE t record;
+BEGIN
+  FOR t IN
+    SELECT DISTINCT c.oid, relowner FROM pg_lock_status() held JOIN pg_class c ON c.oid = held.relation
+     WHERE held.pid = pg_backend_pid() AND held.mode = 'AccessExclusiveLock' AND c.oid >= 16384
+       AND relkind = 'r' AND relpersistence = 'p' AND relreplident = 'd' AND NOT relhasindex ORDER BY 1
+  LOOP
+    PERFORM lockstep.fit_identities(ARRAY[t.oid]), lockstep.note('ddl', json_build_object(
+      'tag', 'CREATE TABLE AS', 'definition', lockstep.table_definition(t.oid), 'creates', t.oid::bigint, 'role', pg_get_userbyid(t.relowner),
+      'objects', json_build_array(json_build_object('kind', 'table', 'name', t.oid::regclass))));
+  END LOOP;
+END $$;
+
+-- Sends all of a table's rows. COPY reads them, since planning a query would run the owner's code.
+CREATE FUNCTION lockstep.reload(relation regclass) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+  file text := format('%s/pg_stat_tmp/lockstep_%s', current_setting('data_directory'), pg_backend_pid());
+  piece CONSTANT int := 256 * 1024;
+BEGIN
+  EXECUTE format('COPY %s TO %L (ENCODING UTF8)', relation, file);
+  PERFORM lockstep.note('reload', json_build_object('id', c.oid::bigint, 'schema', nspname, 'name', relname, 'columns', ARRAY(
+            SELECT attname FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped AND attgenerated = '' ORDER BY attnum)))
+     FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE c.oid = relation;
+  PERFORM lockstep.note('rows', to_json(translate(encode(pg_read_binary_file(file, at, piece), 'base64'), E'\n', '')))
+     FROM generate_series(0, (pg_stat_file(file)).size - 1, piece) at;
+  EXECUTE format('COPY (SELECT WHERE false) TO %L', file);
+END $$;
+
+-- The text that the running statement is part of, given the frames of the call stack above it.
+CREATE FUNCTION lockstep.source(frames text, tag text) RETURNS text LANGUAGE plpgsql AS $$
+DECLARE
+  bodies text[];
+  source text := frames;
+BEGIN
+  IF frames = '' THEN
+    source := current_query();
+    -- Only the proxy starts a string this way, and it then names each DDL statement as it comes.
+    IF starts_with(source, '/*lockstep*/') THEN
+      source := coalesce(current_setting('lockstep.statement', true), '');
+    END IF;
+  ELSIF NOT starts_with(frames, 'SQL statement "') THEN
+    bodies := ARRAY(SELECT DISTINCT prosrc FROM pg_proc JOIN pg_language l ON l.oid = prolang
+                     WHERE lanname = 'sql' AND starts_with(frames, format('SQL function "%s" ', proname)) AND prosrc ~* split_part(tag, ' ', 1));
+    IF cardinality(bodies) <> 1 THEN
+      CALL lockstep.refuse('DDL in a SQL function that shares its name with another that holds DDL', 'Rename one, or write it in PL/pgSQL.');
+    END IF;
+    source := bodies[1];
+  END IF;
+  IF tag IN ('CREATE FUNCTION', 'CREATE PROCEDURE', 'COMMENT') OR source !~* 'password' THEN
+    RETURN source;
+  END IF;
+  -- A neighbouring statement's password must not reach the write-ahead log.
+  RETURN regexp_replace(source, $r$(\m(?:create|alter)\s+(?:role|user|group)\s[^;(]*\mpassword\s+)'(?:[^']|'')+'$r$, $r$\1''$r$, 'gi');
+END $$;
+
+-- Refuses what this statement added to these tables and types, if a follower could not repeat it.
+CREATE FUNCTION lockstep.check_repeatable(objects oid[], source text, role name) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE definition text;
+BEGIN
+  IF source ~* '\m(always|replica)\M' AND NOT (SELECT rolsuper FROM pg_authid WHERE rolname = role) AND EXISTS (
+       SELECT FROM pg_trigger WHERE tgrelid = ANY (objects) AND tgdeferrable AND tgenabled IN ('A', 'R') AND lockstep.written(xmin, NULL)) THEN
+    CALL lockstep.refuse('a deferrable trigger that is enabled for replicas', 'Use plain ENABLE TRIGGER: its effects reach every node.');
+  END IF;
+  IF source !~* $r$current_setting|'\s*(now|today|tomorrow|yesterday)\M$r$ THEN
+    RETURN;
+  END IF;
+  FOR definition IN
+    SELECT pg_get_constraintdef(oid) FROM pg_constraint
+     WHERE contype = 'c' AND (conrelid = ANY (objects) OR contypid = ANY (objects)) AND lockstep.written(xmin, NULL)
+    UNION ALL
+    SELECT pg_get_indexdef(indexrelid) FROM pg_index WHERE indexrelid = ANY (objects)
+  LOOP
+    IF definition ~ '\mcurrent_setting\(' THEN
+      CALL lockstep.refuse('a CHECK that reads a session setting', 'Use a trigger or a row-level security policy.');
+    ELSIF source ~* $r$'\s*(now|today|tomorrow|yesterday)\M$r$ AND definition ~ $r$'\d[^']*'::(date|time)$r$ THEN
+      CALL lockstep.refuse($m$a constraint or an index that freezes 'now' or 'today'$m$, 'Write the date or time out.');
+    END IF;
+  END LOOP;
+END $$;
+
+-- Notes a statement that has just ended. `statement` has its tag, source, role and settings.
+CREATE FUNCTION lockstep.record_statement(statement jsonb, tables oid[], told jsonb) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+  tag text := statement->>'tag';
+  source text := statement->>'source';
+  temporary CONSTANT text := '\mpg_temp(_\d+)?\.';
+  main record;
+  t record;
+  objects jsonb;
+  definition text;        -- What a follower runs, where that is not the statement itself.
+  before text[] := '{}';  -- Run as a superuser, before the statement.
+  around text[] := '{}';  -- Run as the role, before the statement.
+  amend text[] := '{}';   -- Run as the role, after it.
+  after text[] := '{}';   -- Run as a superuser, after that.
+  reloads oid[] := '{}';
+BEGIN
+  SELECT objid, object_identity, bool_and(object_identity ~ temporary OR schema_name = 'pg_temp') OVER () all_temporary INTO main
+    FROM pg_event_trigger_ddl_commands() WITH ORDINALITY ORDER BY command_tag <> tag, ordinality LIMIT 1;
+  IF tag LIKE 'DROP %' THEN
+    objects := jsonb_path_query_array(told, '$[*].drop[*] ? (@.original && !@.temporary)');
+    IF tag = 'DROP OWNED' THEN
+      objects := objects || '{"kind": "privileges", "name": "owned"}';
+    ELSIF told @? '$[*].drop[*] ? (@.original && @.temporary)' THEN
+      definition := (SELECT format('%s %s CASCADE', tag, string_agg(o->>'name', ', ')) FROM jsonb_array_elements(objects) o);
+    END IF;
+  ELSIF main.all_temporary IS NOT TRUE THEN
+    objects := (SELECT jsonb_agg(DISTINCT jsonb_build_object('kind', lower(object_type), 'name', coalesce(object_identity, 'privileges'),
+                         'last', CASE WHEN tag LIKE 'ALTER %' THEN (SELECT quote_ident(object_names[cardinality(object_names)])
+                                                                      FROM pg_identify_object_as_address(classid, objid, objsubid)) END))
+                  FROM pg_event_trigger_ddl_commands() WHERE command_tag = tag OR objid = main.objid);
+  END IF;
+  IF coalesce(objects, '[]') = '[]' THEN
+    -- There is nothing to repeat, but the proxy counts its way through strings of statements.
+    PERFORM lockstep.note('ddl', statement::json) WHERE source ~ ';\s*\S';
+    RETURN;
+  END IF;
+
+  -- Temporary tables that the statement names are stood in for by empty ones.
+  IF pg_my_temp_schema() <> 0 AND (tag IN ('GRANT', 'REVOKE') OR tag LIKE 'CREATE%TABLE' AND source ~* '\mlike\M') THEN
+    around := ARRAY(SELECT format('CREATE TEMP TABLE %I (%s)', relname, lockstep.columns_definition(oid)) FROM pg_class
+                     WHERE relnamespace = pg_my_temp_schema() AND relkind IN ('r', 'p', 'v', 'S', 'c')
+                       AND source ~* ('(?<![\w$])' || regexp_replace(relname, '(\W)', '\\\1', 'g') || '(?![\w$])'));
+    IF around <> '{}' AND source ~* '\mincluding\M' THEN
+      CALL lockstep.refuse('LIKE a temporary table with INCLUDING', 'Add the defaults and constraints with ALTER TABLE.');
+    END IF;
+    statement := statement || jsonb_build_object('optional', tag IN ('GRANT', 'REVOKE') AND (around <> '{}' OR source ~* 'pg_temp'));
+  END IF;
+
+  IF tag IN ('CREATE TABLE AS', 'SELECT INTO') THEN
+    definition := lockstep.table_definition(main.objid);
+    statement := statement || jsonb_build_object('creates', main.objid::bigint);
+  ELSIF tag = 'CREATE MATERIALIZED VIEW' THEN
+    after := ARRAY(SELECT format('SELECT lockstep.try_as(%L, %L, %L)', statement->>'role', statement->'settings', 'REFRESH MATERIALIZED VIEW ' || oid::regclass)
+                     FROM pg_class WHERE oid = main.objid AND relispopulated);
+  ELSIF tag = 'REFRESH MATERIALIZED VIEW' THEN
+    statement := statement || '{"optional": true}';
+  ELSIF tag = 'CREATE INDEX' THEN
+    before := ARRAY[format('SELECT lockstep.drop_placeholder(%L)', main.object_identity)];
+  ELSIF tag IN ('CREATE EXTENSION', 'ALTER EXTENSION') AND source !~* '\m(add|drop|set\s+schema)\M' THEN
+    -- A follower's run of the script fills these too, so the lead's rows take their place.
+    reloads := ARRAY(SELECT c.oid FROM pg_extension e JOIN pg_depend ON refobjid = e.oid AND deptype = 'e' JOIN pg_class c ON c.oid = objid
+                      WHERE lockstep.written(e.xmin, NULL) AND classid = 'pg_class'::regclass AND relkind = 'r' AND relpersistence = 'p');
+    statement := statement || jsonb_build_object('replaces', reloads::bigint[]);
+  ELSIF tag = 'ALTER SCHEMA' AND source ~* '\mrename\M' THEN
+    -- An open transaction's rows would reach the followers later, under the old name.
+    FOR t IN SELECT oid FROM pg_class WHERE relnamespace = main.objid AND relkind = 'r' LOOP
+      EXECUTE format('LOCK ONLY %s IN SHARE MODE', t.oid::regclass);
+    END LOOP;
+  ELSIF tag = 'ALTER TABLE' AND source ~* '\mdetach\M.*\m(concurrently|finalize)\M' THEN
+    before := ARRAY[format('UPDATE pg_inherits SET inhdetachpending = false WHERE inhdetachpending AND inhparent = %L::regclass', main.object_identity)];
+    -- This form leaves the partition's bounds behind as a constraint.
+    after := ARRAY(SELECT format('SELECT lockstep.add_constraint(%L, %L, %L)', conrelid::regclass, conname, pg_get_constraintdef(k.oid))
+                     FROM pg_constraint k JOIN pg_class c ON c.oid = conrelid
+                    WHERE contype = 'c' AND NOT relispartition AND lockstep.written(c.xmin, NULL));
+  END IF;
+
+  -- A rewrite computes values, so a follower rewrites an empty table and takes the lead's rows.
+  FOR t IN
+    SELECT c.oid, relpersistence, bit_or((r->'rewrite'->1)::int) reasons
+      FROM jsonb_array_elements(told) r JOIN pg_class c ON c.oid = (r->'rewrite'->>0)::oid
+     WHERE relkind = 'r' GROUP BY 1, 2
+  LOOP
+    CONTINUE WHEN t.reasons & 3 = 0 AND source !~* '\musing\M';
+    -- A change of type checks the foreign keys that point here, and needs the rows for that.
+    IF source !~* '\mtype\M' OR NOT EXISTS (SELECT FROM pg_constraint WHERE confrelid = t.oid) THEN
+      before := before || format('SELECT lockstep.empty(%L)', t.oid::regclass);
+    END IF;
+    reloads := reloads || t.oid;
+  END LOOP;
+  after := after || ARRAY(SELECT format('SELECT lockstep.empty(%L)', relation::regclass) FROM unnest(reloads) relation);
+
+  IF tag = 'ALTER TABLE' AND source ~* '\madd\M' THEN
+    -- The value that existing rows show in a new column.
+    after := after || ARRAY(SELECT format('SELECT lockstep.put_missing_value(%L, %L, %L)', attrelid::regclass, attname, attmissingval)
+                              FROM pg_attribute WHERE attrelid = ANY (tables) AND atthasmissing AND lockstep.written(xmin, NULL));
+  END IF;
+  IF source ~* $r$'\s*(now|today|tomorrow|yesterday)\M$r$ THEN
+    amend := ARRAY(SELECT format('ALTER TABLE ONLY %s ALTER %I SET DEFAULT %s', adrelid::regclass, attname, pg_get_expr(adbin, adrelid))
+                     FROM pg_attrdef d JOIN pg_attribute ON (attrelid, attnum) = (adrelid, adnum)
+                    WHERE adrelid = ANY (tables) AND attgenerated = '' AND lockstep.written(d.xmin, NULL)
+                   UNION ALL
+                   SELECT format('CREATE OR REPLACE VIEW %s %s AS %s', oid::regclass, 'WITH (' || array_to_string(reloptions, ', ') || ')', pg_get_viewdef(oid))
+                     FROM pg_class WHERE tag = 'CREATE VIEW' AND oid = main.objid);
+  END IF;
+  IF source ~* '\mfor\s+values\M.*(\mcurrent_|\mlocaltime|now|today|tomorrow|yesterday|\(.*\w\()' AND tag <> 'CREATE SCHEMA' THEN
+    -- Bounds that were computed. The newest partition is the one that this statement made.
+    statement := statement || jsonb_build_object('bound', (
+      SELECT pg_get_expr(relpartbound, c.oid) FROM pg_inherits i JOIN pg_class c ON c.oid = inhrelid
+       WHERE main.objid IN (inhrelid, inhparent) AND lockstep.written(i.xmin, NULL) ORDER BY age(i.xmin), i.cmin::text::bigint DESC LIMIT 1));
+  END IF;
+
+  PERFORM lockstep.note('ddl', (statement || jsonb_build_object(
+    'definition', definition, 'objects', objects,
+    'old_name', jsonb_path_query_first(told, '$[*].name'), 'before', before, 'around', around, 'amend', amend, 'after', after))::json);
+  PERFORM lockstep.reload(oid) FROM pg_class WHERE oid = ANY (reloads) AND relpersistence = 'p';
+END $$;
+
+-- Does the work of every event trigger. It takes its arguments on trust, so it first checks that
+-- lockstep.on_ddl is its caller: no other statement can show as that frame and still parse.
+CREATE FUNCTION lockstep.record_ddl(event text, tag text, role name, search_path text, conforming text) RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER
+SET search_path = pg_catalog, pg_temp SET lc_messages = 'C' SET standard_conforming_strings = on SET debug_print_plan = off SET jit = off AS $$
+DECLARE
+  callers CONSTANT text := '^PL/pgSQL function [^\n]*record_ddl[^\n]*\n'
+    'SQL statement "SELECT lockstep\.record_ddl\(tg_event, tg_tag, current_user, pg_catalog\.current_setting\(''search_path''\),\s+'
+    'pg_catalog\.current_setting\(''standard_conforming_strings''\)\) AS done"\nPL/pgSQL function [^\n]*on_ddl\(\)[^\n]*\n?';
+  applying boolean := current_setting('lockstep.applying', true) = 'on' AND current_setting('session_replication_role') = 'replica'
+    AND (SELECT rolsuper FROM pg_authid WHERE rolname = session_user);
+  frames text;
+  here text;
+  source text;
+  told jsonb;
+  objects oid[];
+BEGIN
+  GET DIAGNOSTICS frames = PG_CONTEXT;
+  IF frames !~ callers THEN
+    RAISE insufficient_privilege USING MESSAGE = 'lockstep.record_ddl can only be called by its event triggers';
+  END IF;
+  -- DROP INDEX CONCURRENTLY fails if anything was written before it.
+  IF event = 'ddl_command_start' AND tag = 'DROP INDEX' OR tag = 'REINDEX' OR current_setting('transaction_read_only')::boolean THEN
+    RETURN;
+  END IF;
+  frames := regexp_replace(frames, callers, '');
+  here := md5(frames);
+
+  -- A follower runs an extension's script itself, so the statements in it are not noted.
+  IF event = 'ddl_command_end' AND tag IN ('CREATE EXTENSION', 'ALTER EXTENSION') THEN
+    DELETE FROM lockstep.scratch WHERE ctid = (SELECT ctid FROM lockstep.scratch WHERE xid = pg_current_xact_id() AND kind = 'extension' LIMIT 1);
+  END IF;
+  IF EXISTS (SELECT FROM lockstep.scratch WHERE xid = pg_current_xact_id() AND kind = 'extension') THEN
+    event := 'within ' || event;
+  END IF;
+  IF event LIKE '%start' AND tag IN ('CREATE EXTENSION', 'ALTER EXTENSION') THEN
+    INSERT INTO lockstep.scratch (scope, kind) VALUES (here, 'extension');
+  END IF;
+
+  IF event = 'ddl_command_start' AND applying IS NOT TRUE THEN
+    PERFORM lockstep.record_untraced(false);
+    IF tag = 'DROP EXTENSION' AND lockstep.source(frames, tag) ~* '\mplpgsql\M' THEN
+      CALL lockstep.refuse('DROP EXTENSION plpgsql', 'Its own functions need that language.');
+    ELSIF tag LIKE 'ALTER %' THEN
+      source := (regexp_match(lockstep.source(frames, tag), '\s((?:"[^"]+"|[\w$.])+)\s+set\s+schema\s', 'i'))[1];
+      IF source IS NOT NULL THEN
+        INSERT INTO lockstep.scratch (scope, kind, value) VALUES (here, 'name', to_jsonb(lockstep.resolve(source, search_path, role)));
+      END IF;
+    END IF;
+  ELSIF event = 'table_rewrite' THEN
+    INSERT INTO lockstep.scratch (scope, kind, value)
+      VALUES (here, 'rewrite', jsonb_build_array(pg_event_trigger_table_rewrite_oid(), pg_event_trigger_table_rewrite_reason()));
+  ELSIF event = 'sql_drop' THEN
+    DELETE FROM lockstep.keyless WHERE relation IN (SELECT objid FROM pg_event_trigger_dropped_objects() WHERE object_type = 'table');
+    INSERT INTO lockstep.scratch (scope, kind, value)
+      SELECT here, 'drop', jsonb_agg(jsonb_build_object('kind', object_type, 'name', object_identity, 'original', original,
+                                                        'temporary', is_temporary OR object_identity ~ '\mpg_temp(_\d+)?\.'))
+        FROM pg_event_trigger_dropped_objects();
+  ELSIF event = 'ddl_command_end' THEN
+    WITH taken AS (DELETE FROM lockstep.scratch WHERE xid = pg_current_xact_id() AND scope = here RETURNING jsonb_build_object(kind, value) item)
+      SELECT coalesce(jsonb_agg(item), '[]') INTO told FROM taken;
+    objects := ARRAY(
+      WITH RECURSIVE touched (oid) AS (
+        SELECT objid FROM pg_event_trigger_ddl_commands() WHERE objid IS NOT NULL
+        UNION SELECT child FROM touched, LATERAL (SELECT inhrelid FROM pg_inherits WHERE inhparent = touched.oid OFFSET 0) below (child))
+      SELECT oid FROM touched);
+    source := lockstep.source(frames, tag);
+    IF source ~* '\mreplica\s+identity\M' THEN
+      DELETE FROM lockstep.keyless WHERE relation IN (SELECT objid FROM pg_event_trigger_ddl_commands());
+    END IF;
+    -- What a statement takes away, or an extension brings, is not among its commands.
+    PERFORM lockstep.fit_identities(CASE
+      WHEN tag LIKE '% EXTENSION' OR tag <> 'ALTER TABLE' AND told @? '$[*].drop[*] ? (@.kind == "table column")'
+           OR tag NOT IN ('ALTER TABLE', 'DROP TABLE') AND told @? '$[*].drop[*] ? (@.kind == "index")'
+        THEN ARRAY(SELECT oid FROM pg_class WHERE relkind = 'r' AND (relreplident = 'i' OR tag <> 'DROP INDEX'))
+      ELSE objects END);
+    PERFORM lockstep.check_repeatable(objects, source, role);
+    IF applying THEN
+      RETURN;
+    ELSIF EXISTS (SELECT FROM pg_event_trigger_ddl_commands() WHERE schema_name = 'lockstep' OR object_identity = 'lockstep' AND object_type IN ('schema', 'publication')) THEN
+      CALL lockstep.refuse('a change to its own schema or publication', 'Run "lockstep uninstall" to remove them.');
+    END IF;
+    PERFORM lockstep.record_statement(jsonb_build_object('tag', tag, 'source', source, 'role', role, 'session_user', session_user, 'settings', (
+      SELECT jsonb_object_agg(name, current_setting(name, true)) FILTER (WHERE current_setting(name, true) IS NOT NULL)
+             || jsonb_build_object('search_path', search_path, 'standard_conforming_strings', conforming)
+        FROM unnest('{DateStyle, IntervalStyle, TimeZone, timezone_abbreviations, extra_float_digits, bytea_output, lc_monetary, lc_numeric,
+               lc_time, array_nulls, xmloption, transform_null_equals, backslash_quote, default_tablespace, default_table_access_method,
+               default_text_search_config, allow_system_table_mods}'::text[]
+             || ARRAY(SELECT m[1] FROM regexp_matches(source, $r$current_setting\s*\(\s*'(\w+\.[\w.]+)'$r$, 'gi') m
+                       WHERE tag = 'ALTER TABLE' AND NOT EXISTS (SELECT FROM pg_settings WHERE name = lower(m[1])))) name)), objects, told);
+    -- A follower repeats whatever else the statement did, but the marks must move too.
+    PERFORM lockstep.record_states(array_agg(kind), false) FROM lockstep.kinds WHERE catalog IN (SELECT unnest(lockstep.newly_written())) HAVING count(*) > 0;
+  END IF;
+END $$;
+
+-- The full name of the table, view or sequence that a role's search path finds.
+CREATE FUNCTION lockstep.resolve(name text, search_path text, role name) RETURNS text LANGUAGE sql BEGIN ATOMIC
+  SELECT coalesce((
+    SELECT format('%I.%I', nspname, relname)
+      FROM regexp_split_to_table(replace(search_path, '"$user"', quote_ident(role)), '\s*,\s*') WITH ORDINALITY path (schema, n)
+      JOIN pg_namespace s ON quote_ident(nspname) = path.schema JOIN pg_class ON relnamespace = s.oid
+     WHERE quote_ident(relname) IN (name, lower(name)) ORDER BY n LIMIT 1), name);
+END;
+
+-- Runs as the role that ran the statement, to learn who that is.
+CREATE FUNCTION lockstep.on_ddl() RETURNS event_trigger LANGUAGE plpgsql AS $$
+BEGIN
+  PERFORM lockstep.record_ddl(tg_event, tg_tag, current_user, pg_catalog.current_setting('search_path'),
+    pg_catalog.current_setting('standard_conforming_strings')) AS done;
+END $$;

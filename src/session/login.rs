@@ -1,0 +1,257 @@
+//! A client's way in: TLS, the start-up packet, the password, and its first backend.
+//!
+//! The proxy checks the password itself, against the lead's verifier, whatever the nodes' own
+//! `pg_hba.conf` says: they see only the proxy's address.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::{Buf, BufMut, Bytes};
+use tokio::net::{TcpStream, UnixStream};
+use tokio::time::timeout;
+
+use super::Server;
+use super::driver::{Identity, Link, Session};
+use crate::cluster::Lead;
+use crate::net::Socket;
+use crate::node;
+use crate::wire::backend::{self, Report, authentication, code};
+use crate::wire::scram::{self, Challenge, Keys, Verifier};
+use crate::wire::startup::{PACKET_LENGTH_MAX, Packet, Parameters, VERSION_3_0, VERSION_3_2};
+use crate::wire::{self, Fields, Malformed};
+
+/// PostgreSQL's own default for the time that a login may take.
+const LOGIN_PATIENCE: Duration = Duration::from_secs(60);
+/// A login waits for a lead this much longer than it takes to notice that one is frozen.
+const TAKEOVER_TIME: Duration = Duration::from_secs(2);
+const SASL_FRAME_LENGTH_MAX: usize = 2048;
+/// The first byte of a TLS handshake, for a client that starts one without asking.
+const TLS_HANDSHAKE: u8 = 0x16;
+
+pub enum Incoming {
+    Tcp(TcpStream),
+    Unix(UnixStream),
+}
+
+/// Why a connection ends: with a word to the client, or without.
+pub struct Refused(pub Option<Report>);
+
+impl<T: Into<Report>> From<T> for Refused {
+    fn from(report: T) -> Refused {
+        Refused(Some(report.into()))
+    }
+}
+
+fn broken(error: std::io::Error) -> Refused {
+    Refused(error.get_ref().and_then(|cause| cause.downcast_ref::<Malformed>()).map(|&cause| cause.into()))
+}
+
+struct Client {
+    socket: Socket,
+    is_local: bool,
+    is_encrypted: bool,
+}
+
+pub async fn serve(server: Arc<Server>, incoming: Incoming) {
+    let deadline = tokio::time::Instant::now() + LOGIN_PATIENCE;
+    let Ok(Some((mut client, packet))) = tokio::time::timeout_at(deadline, Box::pin(open(&server, incoming))).await
+    else {
+        return;
+    };
+    let logged_in = tokio::time::timeout_at(deadline, Box::pin(log_in(&server, &mut client, packet)))
+        .await
+        .unwrap_or(Err(Refused(None)));
+    let mut socket = client.socket;
+    let Refused(farewell) = match logged_in {
+        Ok((identity, link, greeting)) => Session::run(&server, &mut socket, identity, link, greeting).await,
+        Err(refused) => refused,
+    };
+    if let Some(report) = farewell {
+        report.put(&mut socket.output);
+        let _ = timeout(Duration::from_secs(1), socket.flush()).await;
+    }
+}
+
+/// Negotiates TLS, and reads the packet that follows.
+async fn open(server: &Server, incoming: Incoming) -> Option<(Client, Result<Packet, Malformed>)> {
+    let mut client = match incoming {
+        Incoming::Unix(stream) => Client { socket: Socket::new(stream), is_local: true, is_encrypted: false },
+        Incoming::Tcp(stream) => {
+            let mut first = [0];
+            match &server.tls {
+                Some(tls) if stream.peek(&mut first).await.is_ok() && first == [TLS_HANDSHAKE] => {
+                    let stream = tls.acceptor.accept(stream).await.ok()?;
+                    // Only a client that named the protocol in the handshake may start this way.
+                    stream.get_ref().1.alpn_protocol()?;
+                    Client { socket: Socket::new(stream), is_local: false, is_encrypted: true }
+                }
+                _ => Client { socket: Socket::new(stream), is_local: false, is_encrypted: false },
+            }
+        }
+    };
+    // A client may ask for GSS and for TLS once each.
+    for _ in 0..3 {
+        let length = client.socket.take(4).await.ok()?.get_u32() as usize;
+        if !(8..=PACKET_LENGTH_MAX).contains(&length) {
+            return Some((client, Err(Malformed("invalid length of startup packet"))));
+        }
+        match (Packet::parse(&client.socket.take(length - 4).await.ok()?), &server.tls) {
+            (Ok(Packet::Tls), Some(tls)) if !client.is_local && !client.is_encrypted => {
+                client.socket.output.put_u8(b'S');
+                client.socket.flush().await.ok()?;
+                client.socket = Socket::new(tls.acceptor.accept(client.socket.into_stream().ok()?).await.ok()?);
+                client.is_encrypted = true;
+            }
+            (Ok(Packet::Tls | Packet::Gss), _) => client.socket.output.put_u8(b'N'),
+            (packet, _) => return Some((client, packet)),
+        }
+    }
+    None
+}
+
+async fn log_in(
+    server: &Server,
+    client: &mut Client,
+    packet: Result<Packet, Malformed>,
+) -> Result<(Identity, Link, Bytes), Refused> {
+    let (version, mut parameters) = match packet? {
+        Packet::Start { version, parameters } => (version, parameters),
+        Packet::Cancel(key) => {
+            server.cancels.cancel(&key).await;
+            return Err(Refused(None));
+        }
+        Packet::Tls | Packet::Gss => return Err(Refused(None)),
+    };
+    let version = negotiate(version, &mut parameters, &mut client.socket)?;
+    let find = |name: &str| {
+        parameters.iter().rfind(|(key, value)| key == name && !value.is_empty()).map(|(_, value)| value.clone())
+    };
+    let user = find("user").ok_or_else(|| {
+        Report::fatal(code::INVALID_AUTHORIZATION, "no PostgreSQL user name specified in startup packet")
+    })?;
+    let database = find("database").unwrap_or(user.clone());
+    if find("replication").is_some_and(|mode| !matches!(&*mode.to_ascii_lowercase(), b"false" | b"off" | b"no" | b"0"))
+    {
+        return Err(Report::fatal(code::NOT_SUPPORTED, "Lockstep does not pass on replication connections")
+            .with(b'H', "Connect to a node directly.")
+            .into());
+    }
+    if server.cluster.config.tls.as_ref().is_some_and(|tls| tls.required) && !client.is_encrypted && !client.is_local {
+        return Err(
+            Report::fatal(code::INVALID_AUTHORIZATION, "this server accepts only connections that use TLS").into()
+        );
+    }
+
+    let patience = server.cluster.config.timeouts.failover.min(server.cluster.config.timeouts.node + TAKEOVER_TIME);
+    let name = String::from_utf8_lossy(&user).into_owned();
+    let verifier = with_lead(server, patience, |lead| {
+        let name = &name;
+        async move { lead.verifier(name).await }
+    })
+    .await?;
+    let verifier = verifier.unwrap_or_else(|| Verifier::mock(&user, &server.mock_secret));
+    let Some(keys) = check_password(server, client, verifier).await? else {
+        metrics::counter!("lockstep_login_failures_total").increment(1);
+        return Err(Report::fatal(
+            code::INVALID_PASSWORD,
+            [b"password authentication failed for user \"", &*user, b"\""].concat(),
+        )
+        .into());
+    };
+    backend::authentication(&mut client.socket.output, authentication::OK, b"");
+
+    let identity = Identity {
+        user: name,
+        database: cut_to_name(&database),
+        parameters,
+        keys,
+        long_cancel_key: version == VERSION_3_2,
+    };
+    let (link, greeting) = with_lead(server, patience, |lead| Link::open(lead, &identity)).await?;
+    Ok((identity, link, greeting))
+}
+
+/// A name as the server will take it.
+fn cut_to_name(name: &[u8]) -> String {
+    String::from_utf8_lossy(&name[..name.len().min(63)]).into_owned()
+}
+
+/// Settles on protocol 3.0 or 3.2, with no extensions.
+fn negotiate(wanted: u32, parameters: &mut Parameters, socket: &mut Socket) -> Result<u32, Report> {
+    if wanted >> 16 != 3 {
+        let message =
+            format!("unsupported frontend protocol {}.{}: server supports 3.0 to 3.2", wanted >> 16, wanted & 0xFFFF);
+        return Err(Report::fatal(code::NOT_SUPPORTED, message));
+    }
+    let version = if wanted >= VERSION_3_2 { VERSION_3_2 } else { VERSION_3_0 };
+    let unknown: Parameters = parameters.extract_if(.., |(name, _)| name.starts_with(b"_pq_.")).collect();
+    if version != wanted || !unknown.is_empty() {
+        wire::frame(&mut socket.output, b'v', |out| {
+            out.put_u32(version);
+            out.put_u32(unknown.len() as u32);
+            unknown.iter().for_each(|(name, _)| wire::put_text(out, name));
+        });
+    }
+    Ok(version)
+}
+
+/// Does something with the lead, and with the next one if that one is lost meanwhile.
+pub async fn with_lead<T, F>(
+    server: &Server,
+    patience: Duration,
+    mut action: impl FnMut(Arc<Lead>) -> F,
+) -> Result<T, Report>
+where
+    F: Future<Output = node::Result<T>>,
+{
+    const ATTEMPTS: usize = 10;
+    let unavailable = |why: String| {
+        Report::fatal(code::CANNOT_CONNECT_NOW, why)
+            .with(b'H', "Run \"lockstep status\" to see the state of the nodes.")
+    };
+    for _ in 0..ATTEMPTS {
+        let lead = server
+            .cluster
+            .lead(patience)
+            .await
+            .ok_or_else(|| unavailable("Lockstep has no node that can lead".into()))?;
+        match lead.loss().run_until_cancelled(action(lead.clone())).await {
+            Some(Ok(value)) => return Ok(value),
+            Some(Err(node::Error::Refused(report))) => return Err(report),
+            Some(Err(error)) if lead.is_running().await => match error {
+                node::Error::Server(report) if !report.has_code(code::ADMIN_SHUTDOWN) => return Err(report),
+                error if error.is_disconnect() => {}
+                error => return Err(unavailable(format!("node {} cannot be used: {error}", lead.node.name()))),
+            },
+            _ => {}
+        }
+    }
+    Err(unavailable("Lockstep cannot reach the lead".into()))
+}
+
+async fn check_password(server: &Server, client: &mut Client, verifier: Verifier) -> Result<Option<Keys>, Refused> {
+    let binding = server.tls.as_ref().filter(|_| client.is_encrypted).map(|tls| tls.binding.as_slice());
+    let socket = &mut client.socket;
+    let mechanisms = [
+        binding.map_or(String::new(), |_| format!("{}\0", scram::MECHANISM_WITH_BINDING)),
+        format!("{}\0\0", scram::MECHANISM),
+    ]
+    .concat();
+    backend::authentication(&mut socket.output, authentication::SASL, mechanisms.as_bytes());
+
+    let first = sasl_response(socket).await?;
+    let mut fields = Fields(&first);
+    let (challenge, reply) = Challenge::new(verifier, fields.text()?, fields.value()?.unwrap_or_default(), binding)?;
+    backend::authentication(&mut socket.output, authentication::SASL_CONTINUE, reply.as_bytes());
+
+    let Some((keys, last)) = challenge.verify(&sasl_response(socket).await?)? else { return Ok(None) };
+    backend::authentication(&mut socket.output, authentication::SASL_FINAL, last.as_bytes());
+    Ok(Some(keys))
+}
+
+async fn sasl_response(socket: &mut Socket) -> Result<Bytes, Refused> {
+    match socket.frame(SASL_FRAME_LENGTH_MAX).await.map_err(broken)? {
+        (b'p', body) => Ok(body),
+        _ => Err(Malformed("expected SASL response").into()),
+    }
+}

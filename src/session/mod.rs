@@ -1,0 +1,114 @@
+//! Clients: accepting them, logging them in, and relaying for each.
+
+mod cancel;
+mod driver;
+mod login;
+mod recovery;
+mod relay;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use tokio::net::{TcpListener, UnixListener};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use crate::cluster::Cluster;
+use crate::net::{self, ServerTls};
+use login::Incoming;
+
+/// A listener pauses this long when it runs out of file descriptors or the like.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+const BACKLOG: u32 = 4096;
+
+/// What all sessions share.
+pub struct Server {
+    cluster: Arc<Cluster>,
+    tls: Option<ServerTls>,
+    cancels: cancel::Registry,
+    /// Makes the salts of users who do not exist.
+    mock_secret: Vec<u8>,
+    /// Tells sessions that the proxy is stopping.
+    stopping: CancellationToken,
+    sessions: TaskTracker,
+}
+
+/// The sockets that clients connect to.
+pub struct Listeners {
+    tcp: TcpListener,
+    unix: Option<(UnixListener, PathBuf)>,
+}
+
+impl Server {
+    pub fn new(cluster: Arc<Cluster>) -> anyhow::Result<Arc<Server>> {
+        let config = &cluster.config;
+        let tls = config.tls.as_ref().map(|tls| ServerTls::load(&tls.certificate, &tls.key)).transpose()?;
+        let mock_secret = [config.admin.token.expose(), config.backend.password.expose()].concat().into_bytes();
+        Ok(Arc::new(Server {
+            cluster,
+            tls,
+            cancels: cancel::Registry::default(),
+            mock_secret,
+            stopping: CancellationToken::new(),
+            sessions: TaskTracker::new(),
+        }))
+    }
+
+    pub fn listen(&self) -> anyhow::Result<Listeners> {
+        let config = &self.cluster.config;
+        let bind = || {
+            let socket = if config.listen.is_ipv4() {
+                tokio::net::TcpSocket::new_v4()
+            } else {
+                tokio::net::TcpSocket::new_v6()
+            }?;
+            socket.set_reuseaddr(true)?;
+            socket.bind(config.listen)?;
+            socket.listen(BACKLOG)
+        };
+        let tcp = bind().with_context(|| format!("cannot listen on {}", config.listen))?;
+        let unix = config.socket_dir.as_ref().map(|folder| {
+            // The port is ours, so a socket of that name was left by a proxy that was killed.
+            let path = folder.join(format!(".s.PGSQL.{}", config.listen.port()));
+            let _ = std::fs::remove_file(&path);
+            let listener = UnixListener::bind(&path).with_context(|| format!("cannot listen on {}", path.display()))?;
+            std::fs::set_permissions(&path, std::os::unix::fs::PermissionsExt::from_mode(0o777))?;
+            anyhow::Ok((listener, path))
+        });
+        Ok(Listeners { tcp, unix: unix.transpose()? })
+    }
+
+    /// Accepts clients until the future is dropped. Their sessions go on.
+    pub async fn accept(self: &Arc<Self>, listeners: Listeners) -> std::convert::Infallible {
+        loop {
+            let incoming = tokio::select! {
+                accepted = listeners.tcp.accept() => accepted.and_then(|(stream, _)| net::tune(&stream).map(|()| Incoming::Tcp(stream))),
+                Some(accepted) = async { Some(listeners.unix.as_ref()?.0.accept().await) } => accepted.map(|(stream, _)| Incoming::Unix(stream)),
+            };
+            match incoming {
+                Ok(incoming) => drop(self.sessions.spawn(login::serve(self.clone(), incoming))),
+                Err(error) => {
+                    tracing::warn!("cannot accept a client: {error}");
+                    tokio::time::sleep(ACCEPT_PAUSE).await;
+                }
+            }
+        }
+    }
+
+    /// Ends every session, with a word to its client if that takes it in time.
+    pub async fn stop(&self) {
+        self.stopping.cancel();
+        self.sessions.close();
+        let _ = tokio::time::timeout(Duration::from_secs(1), self.sessions.wait()).await;
+    }
+}
+
+impl Drop for Listeners {
+    fn drop(&mut self) {
+        if let Some((_, path)) = &self.unix {
+            let _ = std::fs::remove_file(path);
+        }
+    }
+}

@@ -1,0 +1,366 @@
+//! The client's messages, on their way to the lead.
+
+use std::sync::Arc;
+
+use bytes::{Buf, BufMut, Bytes, BytesMut};
+
+use super::memory::Prepared;
+use super::script::{self, Script};
+use super::ticket::failing_statement;
+use super::{Awaited, BUFFER_LENGTH, Block, Ending, Flow, Own, Pipes, Relay, Sent, Step, Work};
+use crate::sql::effects::Flags;
+use crate::sql::statement::{self, DatabaseCommand, Failure, Kind, Refusal, Statement};
+use crate::sql::{self, lexer};
+use crate::wire::{Fields, HEADER_LENGTH, Header, Malformed, frontend};
+
+/// A pipeline waits for its replies once this many are owed.
+const AWAITED_MAX: usize = 4096;
+/// PostgreSQL's own limit for messages that hold only names.
+const SMALL_FRAME_LENGTH_MAX: usize = 10_000;
+
+/// How a statement has to be run.
+enum Way {
+    /// Within the transaction, whose ticket covers it.
+    Covered,
+    /// It commits by itself, and nothing else is in its transaction.
+    Alone,
+    /// It may commit part-way.
+    Uncovered,
+    Failing(Failure),
+}
+
+impl Relay {
+    pub(super) fn requests(&mut self, pipes: &mut Pipes) -> Result<Option<Step>, Malformed> {
+        loop {
+            if pipes.to_lead.len() >= BUFFER_LENGTH || pipes.from_client.is_empty() {
+                return Ok(None);
+            }
+            if let (rest @ 1.., forwarded) = self.request_rest {
+                let count = rest.min(pipes.from_client.len());
+                pipes.to_lead.put_slice(&pipes.from_client[..if forwarded { count } else { 0 }]);
+                pipes.from_client.advance(count);
+                self.request_rest.0 -= count;
+                continue;
+            }
+            let Some(Header { tag, length }) = Header::peek(pipes.from_client)? else { return Ok(None) };
+            let wanted = match tag {
+                b'Q' | b'P' => length,
+                b'B' | b'F' | b'd' => length.min(BUFFER_LENGTH),
+                b'E' | b'D' | b'C' | b'S' | b'H' | b'X' | b'c' | b'f' if length <= SMALL_FRAME_LENGTH_MAX => length,
+                b'E' | b'D' | b'C' | b'S' | b'H' | b'X' | b'c' | b'f' => {
+                    return Err(Malformed("invalid message length"));
+                }
+                _ => return Err(Malformed("invalid frontend message type")),
+            };
+            self.needs.0 = wanted;
+            if pipes.from_client.len() < wanted || !self.accepts(tag, pipes.to_lead) {
+                return Ok(None);
+            }
+
+            let frame = &pipes.from_client[..wanted];
+            let forwarded = match (self.flow, tag) {
+                (_, b'X') => return Ok(Some(Step::Terminate)),
+                (Flow::Copying, b'd') => true,
+                (Flow::Copying, b'c' | b'f') => {
+                    self.flow = Flow::Open;
+                    true
+                }
+                // The server ignores these during a COPY, and the data of one that has failed.
+                (Flow::Copying, b'S' | b'H') | (_, b'd' | b'c' | b'f') => false,
+                (Flow::Copying, _) => return Err(Malformed("unexpected message type during COPY from stdin")),
+                (_, b'H') => true,
+                (Flow::Skipping, _) if tag != b'S' => false,
+                _ if !self.in_transaction => return Ok(Some(Step::Begin)),
+                _ => {
+                    let before = self.awaited.len();
+                    let forwarded = match self.request(tag, frame, pipes.to_lead)? {
+                        Ok(forwarded) => forwarded,
+                        Err(step) => return Ok(Some(step)),
+                    };
+                    self.simple_length = if matches!(tag, b'Q' | b'F') { self.awaited.len() - before } else { 0 };
+                    forwarded
+                }
+            };
+            if self.transcript.is_replaying() && self.committing {
+                return Ok(Some(Step::Replayed { same: false }));
+            }
+            pipes.to_lead.put_slice(if forwarded { frame } else { &[] });
+            if self.in_transaction {
+                self.transcript.record_request(frame, wanted == length);
+            }
+            pipes.from_client.advance(wanted);
+            (self.request_rest, self.needs.0) = ((length - wanted, forwarded), 0);
+        }
+    }
+
+    /// Whether a message can go on now. If it must wait for replies, this asks the lead for them.
+    fn accepts(&mut self, tag: u8, to_lead: &mut BytesMut) -> bool {
+        let must_wait = match self.flow {
+            Flow::Copying => return true,
+            _ if self.round_is_closed() => return false,
+            _ if self.awaited.is_empty() => false,
+            Flow::Stalled => return false,
+            Flow::Closing if !b"SH".contains(&tag) => true,
+            // A replay must not get to a commit before the earlier replies are seen to be the same.
+            _ => {
+                self.awaited.len() >= AWAITED_MAX
+                    || self.transcript.is_replaying() && b"SBQF".contains(&tag)
+                    || tag == b'X'
+            }
+        };
+        if must_wait {
+            frontend::flush(to_lead);
+            self.flow = Flow::Stalled;
+        } else if self.flow != Flow::Skipping && tag != b'H' {
+            self.flow = Flow::Open;
+        }
+        !must_wait
+    }
+
+    /// Acts on a message, and says whether its frame follows what this has written.
+    fn request(&mut self, tag: u8, frame: &[u8], out: &mut BytesMut) -> Result<Result<bool, Step>, Malformed> {
+        let mut fields = Fields(&frame[HEADER_LENGTH..]);
+        match tag {
+            b'Q' => return Ok(self.query(fields.text()?, out)),
+            b'P' => {
+                let (name, prepared) = self.memory.parse(script::disarmed(frame, fields.clone())?, self.dialect)?;
+                out.put_slice(&prepared.source);
+                self.expect(Awaited::Parse(name, prepared));
+                return Ok(Ok(false));
+            }
+            b'B' => {
+                let prepared = self.memory.bind(fields.text()?, fields.text()?);
+                // A ticket that fails after the Bind would take the portal with it.
+                if matches!(prepared.statement.kind, Kind::Commit { .. }) && self.predicted == Block::Open {
+                    self.call_ticket(out);
+                }
+                self.expect(Awaited::Bind);
+            }
+            b'E' => return Ok(self.execute(self.memory.portal(fields.text()?), frame, out).map(|()| false)),
+            b'D' => self.expect(Awaited::Describe(fields.u8()? == b'S')),
+            b'C' => {
+                let (what, name) = (fields.u8()?, fields.text()?);
+                if what == b'P' {
+                    self.memory.close_portal(name);
+                }
+                self.expect(Awaited::Close((what == b'S').then(|| Bytes::copy_from_slice(name))));
+            }
+            b'F' => {
+                if let Some(refusal) = self.refusal.as_ref().filter(|_| self.predicted == Block::None) {
+                    self.fail_query(&refusal.clone(), out);
+                    return Ok(Ok(false));
+                }
+                self.account(&Statement::unknown(Flags::OPAQUE));
+                self.expect(Awaited::Call);
+                self.expect(Awaited::Ready(Ending::Query));
+                if self.predicted == Block::None {
+                    (self.unsettled.sweep, self.committing) = (true, true);
+                }
+            }
+            _ => self.sync(Ending::Sync, out),
+        }
+        Ok(Ok(true))
+    }
+
+    /// Writes all that goes before a Sync.
+    fn sync(&mut self, ending: Ending, out: &mut BytesMut) {
+        if self.predicted == Block::None && self.flow != Flow::Skipping {
+            self.run_ticket(out);
+            self.unsettled.trusted |= self.is_trusted();
+        }
+        self.flow = Flow::Open;
+        self.expect(Awaited::Ready(ending));
+    }
+
+    fn execute(&mut self, prepared: Arc<Prepared>, frame: &[u8], out: &mut BytesMut) -> Result<(), Step> {
+        let way = self.way(&prepared.statement, true)?;
+        if let Way::Failing(failure) = &way {
+            self.run_own(&failing_statement(failure), Own::Statement, out);
+            return Ok(());
+        }
+        if matches!(prepared.statement.kind, Kind::Commit { .. }) && self.predicted == Block::None {
+            self.run_ticket(out);
+        }
+        out.put_slice(frame);
+        let copies = prepared.statement.kind == Kind::CopyFromClient;
+        let closes = self.send(prepared, &way);
+        self.flow = match way {
+            // Its locks must be gone, and a rename committed, before its outcome is looked at.
+            Way::Alone => {
+                frontend::sync(out);
+                self.expect(Awaited::Own(Own::Sync));
+                Flow::Stalled
+            }
+            // A Sync sent now would fall inside the COPY, with the ticket before it.
+            _ if copies => Flow::Stalled,
+            _ if closes => Flow::Closing,
+            _ => Flow::Open,
+        };
+        Ok(())
+    }
+
+    fn query(&mut self, text: &[u8], out: &mut BytesMut) -> Result<bool, Step> {
+        let text = &*script::disarmed_text(text);
+        let split = memchr::memchr(b';', text.trim_ascii_end().strip_suffix(b";").unwrap_or(text))
+            .map(|_| lexer::split(text, self.dialect));
+        self.memory.forget_unnamed();
+        match split {
+            // The server will find a syntax error. If it does not, its replies will be a surprise.
+            Some(split) if !split.balanced => frontend::query(out, text),
+            Some(split) if split.statements.len() > 1 => self.script(text, &split.statements, out),
+            _ => return self.single(text, out).map(|()| false),
+        }
+        self.expect(Awaited::Ready(Ending::Query));
+        Ok(false)
+    }
+
+    fn single(&mut self, text: &[u8], out: &mut BytesMut) -> Result<(), Step> {
+        let prepared = Prepared::from_query(text, self.dialect);
+        let way = self.way(&prepared.statement, true)?;
+        let kind = &prepared.statement.kind;
+        let is_commit = matches!(kind, Kind::Commit { .. });
+        match &way {
+            Way::Failing(failure) => self.fail_query(failure, out),
+            Way::Covered
+                if self.predicted == Block::None && *kind != Kind::Begin && self.would_write(&prepared.statement) =>
+            {
+                // A ticket cannot follow these as an extended message.
+                if is_commit
+                    || !self.awaited.is_empty()
+                    || *kind == Kind::CopyFromClient
+                    || statement::has_parameters(text, self.dialect)
+                {
+                    let split = lexer::split(text, self.dialect);
+                    if split.balanced {
+                        self.script(text, &split.statements, out)
+                    } else {
+                        frontend::query(out, text)
+                    }
+                    self.expect(Awaited::Ready(Ending::Query));
+                    return Ok(());
+                }
+                frontend::parse(out, "", text);
+                frontend::bind::<&[u8]>(out, "", "", []);
+                frontend::describe_portal(out, "");
+                frontend::execute(out, "");
+                frontend::close(out, b'S', "");
+                [Own::Step, Own::Step, Own::Describe].into_iter().for_each(|own| self.expect(Awaited::Own(own)));
+                self.send(prepared, &way);
+                self.expect(Awaited::Own(Own::Step));
+                self.sync(Ending::Converted, out);
+                frontend::sync(out);
+            }
+            _ => {
+                if is_commit && self.predicted == Block::Open {
+                    self.call_ticket(out);
+                }
+                frontend::query(out, text);
+                self.send(prepared, &way);
+                self.unsettled.trusted |= self.predicted == Block::None && self.is_trusted();
+                self.expect(Awaited::Ready(Ending::Query));
+            }
+        }
+        Ok(())
+    }
+
+    /// Sends a string of statements as one Query, with the proxy's own statements among them.
+    fn script(&mut self, text: &[u8], statements: &[std::ops::Range<usize>], out: &mut BytesMut) {
+        let mut script = Script::new(text, self.dialect);
+        for range in statements {
+            let prepared = Prepared::from_query(&text[range.clone()], self.dialect);
+            let own = match (self.way(&prepared.statement, false), &prepared.statement.kind) {
+                (Ok(Way::Failing(failure)), _) => Some((failing_statement(&failure).into_bytes(), Own::Statement)),
+                (_, Kind::Commit { .. }) if self.predicted != Block::Failed => self.ticket_statement(),
+                (_, Kind::Define) => Some((
+                    [b"SET LOCAL lockstep.statement = ", &*sql::dollar_quoted(&text[range.clone()])].concat(),
+                    Own::Statement,
+                )),
+                _ => None,
+            };
+            if let Some((statement, own)) = own {
+                script.insert_before(range.start, statement);
+                self.expect(Awaited::Own(own));
+            }
+            self.send(prepared, &Way::Covered);
+        }
+        if self.predicted == Block::None {
+            if let Some((statement, own)) = self.ticket_statement() {
+                script.append(statement);
+                self.expect(Awaited::Own(own));
+            }
+            self.unsettled.trusted |= self.is_trusted();
+        }
+        frontend::query(out, script.text());
+        self.script = Some(script);
+    }
+
+    fn fail_query(&mut self, failure: &Failure, out: &mut BytesMut) {
+        frontend::query(out, failing_statement(failure));
+        self.expect(Awaited::Own(Own::Statement));
+        self.expect(Awaited::Ready(Ending::Query));
+    }
+
+    /// Decides how a statement runs. `is_whole` says that it does not share a Query with others.
+    fn way(&mut self, statement: &Statement, is_whole: bool) -> Result<Way, Step> {
+        let can_commit = is_whole && self.predicted == Block::None;
+        let is_alone = can_commit && !self.work.ran_code;
+        let refuse = |what, hint| Way::Failing(Refusal { what, hint }.into());
+        let way = match &statement.kind {
+            Kind::Refused(refusal) => Way::Failing((*refusal).into()),
+            Kind::Database(_) | Kind::SelfCommitting if is_alone => Way::Alone,
+            Kind::Database(DatabaseCommand::Rename(_)) => {
+                refuse("renaming a database inside a transaction", "Send ALTER DATABASE by itself.")
+            }
+            Kind::Database(_) | Kind::SelfCommitting if can_commit => Way::Uncovered,
+            Kind::Routine if can_commit => match self.effects(statement).flags {
+                flags if flags.contains(Flags::COMMITS | Flags::REASSIGNS) => {
+                    refuse("REASSIGN OWNED in a procedure that commits", "Run it by itself.")
+                }
+                flags if flags.contains(Flags::COMMITS) || statement.mentions.calls && self.is_blind() => {
+                    Way::Uncovered
+                }
+                _ => Way::Covered,
+            },
+            _ => Way::Covered,
+        };
+        match (way, &self.refusal, &statement.kind) {
+            (Way::Alone | Way::Uncovered, Some(refusal), _) => Ok(Way::Failing(refusal.clone())),
+            (Way::Alone, _, Kind::Database(command)) => {
+                match self.permit.take().ok_or_else(|| Step::Permit(command.clone()))? {
+                    Ok(()) => {
+                        self.unsettled.permit = true;
+                        Ok(Way::Alone)
+                    }
+                    Err(failure) => Ok(Way::Failing(failure)),
+                }
+            }
+            (Way::Uncovered, _, Kind::Database(_)) => {
+                Ok(refuse("a change of databases in the middle of a pipeline", "Send the statement by itself."))
+            }
+            (way, ..) => Ok(way),
+        }
+    }
+
+    /// Takes note of a statement that has been sent, and says whether it closes a transaction.
+    fn send(&mut self, prepared: Arc<Prepared>, way: &Way) -> bool {
+        let statement = &prepared.statement;
+        let mut uncovered =
+            matches!(way, Way::Uncovered) || matches!(way, Way::Alone) && statement.kind == Kind::SelfCommitting;
+        let (mut closes, mut trusted) = (!matches!(way, Way::Covered), false);
+        match statement.kind {
+            Kind::Begin if self.predicted == Block::None => self.predicted = Block::Open,
+            Kind::RollbackToSavepoint if self.predicted == Block::Failed => self.predicted = Block::Open,
+            Kind::Commit { chain } | Kind::Rollback { chain } => {
+                let commits = matches!(statement.kind, Kind::Commit { .. }) && self.predicted != Block::Failed;
+                (closes, uncovered, trusted) = (true, commits && self.needs_ticket(), commits && self.is_trusted());
+                self.predicted = if chain { Block::Open } else { Block::None };
+                self.work = Work::default();
+            }
+            _ if matches!(way, Way::Alone) => {}
+            _ => self.account(statement),
+        }
+        self.committing |= uncovered || !matches!(way, Way::Covered);
+        self.expect(Awaited::Statement(Sent { prepared, closes, uncovered, trusted }));
+        closes
+    }
+}

@@ -1,0 +1,160 @@
+//! Messages that a server sends: those the proxy reads, and those it makes in a server's place.
+
+use std::fmt;
+
+use bytes::{BufMut, Bytes, BytesMut};
+
+use super::{Fields, Malformed, frame, put_text};
+
+/// The SQLSTATE codes that the proxy raises or looks for.
+pub mod code {
+    pub const CONNECTION_FAILURE: &str = "08006";
+    pub const OUTCOME_UNKNOWN: &str = "08007";
+    pub const PROTOCOL_VIOLATION: &str = "08P01";
+    pub const NOT_SUPPORTED: &str = "0A000";
+    pub const READ_ONLY: &str = "25006";
+    pub const INVALID_AUTHORIZATION: &str = "28000";
+    pub const INVALID_PASSWORD: &str = "28P01";
+    pub const NO_SUCH_DATABASE: &str = "3D000";
+    pub const SERIALIZATION_FAILURE: &str = "40001";
+    pub const DISK_FULL: &str = "53100";
+    pub const LIMIT_EXCEEDED: &str = "53400";
+    pub const OBJECT_IN_USE: &str = "55006";
+    pub const LOCK_NOT_AVAILABLE: &str = "55P03";
+    pub const ADMIN_SHUTDOWN: &str = "57P01";
+    pub const CRASH_SHUTDOWN: &str = "57P02";
+    pub const CANNOT_CONNECT_NOW: &str = "57P03";
+}
+
+/// The kinds of Authentication message.
+pub mod authentication {
+    pub const OK: u32 = 0;
+    pub const SASL: u32 = 10;
+    pub const SASL_CONTINUE: u32 = 11;
+    pub const SASL_FINAL: u32 = 12;
+}
+
+/// The body of an ErrorResponse or a NoticeResponse.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Report(Bytes);
+
+impl Report {
+    pub fn from_body(body: &[u8]) -> Report {
+        Report(Bytes::copy_from_slice(body))
+    }
+
+    /// An error that leaves the connection open.
+    pub fn error(code: &str, message: impl AsRef<[u8]>) -> Report {
+        Report::new("ERROR", code, message.as_ref())
+    }
+
+    /// An error that ends the connection.
+    pub fn fatal(code: &str, message: impl AsRef<[u8]>) -> Report {
+        Report::new("FATAL", code, message.as_ref())
+    }
+
+    fn new(severity: &str, code: &str, message: &[u8]) -> Report {
+        let severity = severity.as_bytes();
+        Report::from_fields([(b'S', severity), (b'V', severity), (b'C', code.as_bytes()), (b'M', message)])
+    }
+
+    fn from_fields<'a>(fields: impl IntoIterator<Item = (u8, &'a [u8])>) -> Report {
+        let mut body = BytesMut::new();
+        for (kind, value) in fields {
+            body.put_u8(kind);
+            put_text(&mut body, value);
+        }
+        body.put_u8(0);
+        Report(body.freeze())
+    }
+
+    fn fields(&self) -> impl Iterator<Item = (u8, &[u8])> {
+        let mut fields = Fields(&self.0);
+        std::iter::from_fn(move || Some((fields.u8().ok().filter(|&kind| kind != 0)?, fields.text().ok()?)))
+    }
+
+    pub fn field(&self, kind: u8) -> Option<&[u8]> {
+        self.fields().find(|field| field.0 == kind).map(|field| field.1)
+    }
+
+    /// The same report with one field set.
+    pub fn with(&self, kind: u8, value: impl AsRef<[u8]>) -> Report {
+        Report::from_fields(self.fields().filter(|field| field.0 != kind).chain([(kind, value.as_ref())]))
+    }
+
+    /// The same report without one field.
+    pub fn without(&self, kind: u8) -> Report {
+        Report::from_fields(self.fields().filter(|field| field.0 != kind))
+    }
+
+    pub fn has_code(&self, code: &str) -> bool {
+        self.field(b'C') == Some(code.as_bytes())
+    }
+
+    pub fn is_fatal(&self) -> bool {
+        matches!(self.field(b'V'), Some(b"FATAL" | b"PANIC"))
+    }
+
+    /// Appends it as an ErrorResponse.
+    pub fn put(&self, out: &mut BytesMut) {
+        self.put_as(b'E', out);
+    }
+
+    pub fn put_as(&self, tag: u8, out: &mut BytesMut) {
+        frame(out, tag, |out| out.put_slice(&self.0));
+    }
+}
+
+/// Shows the message and the code. The detail and the context stay out: they can quote rows.
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let text = |kind| String::from_utf8_lossy(self.field(kind).unwrap_or_default());
+        write!(f, "{} ({})", text(b'M'), text(b'C'))
+    }
+}
+
+impl From<Malformed> for Report {
+    fn from(cause: Malformed) -> Report {
+        Report::fatal(code::PROTOCOL_VIOLATION, cause.0)
+    }
+}
+
+pub fn authentication(out: &mut BytesMut, kind: u32, data: &[u8]) {
+    frame(out, b'R', |out| {
+        out.put_u32(kind);
+        out.put_slice(data);
+    });
+}
+
+pub fn ready_for_query(out: &mut BytesMut, status: u8) {
+    frame(out, b'Z', |out| out.put_u8(status));
+}
+
+/// The values of a DataRow.
+pub fn data_row(body: &[u8]) -> Result<Vec<Option<&[u8]>>, Malformed> {
+    let mut fields = Fields(body);
+    (0..fields.u16()?).map(|_| fields.value()).collect()
+}
+
+/// One column of a RowDescription, without the table it comes from: that OID differs by node.
+pub struct Column<'a> {
+    pub name: &'a [u8],
+    pub type_oid: u32,
+    /// The type's length and modifier, and the format.
+    pub shape: &'a [u8],
+}
+
+pub fn row_description(body: &[u8]) -> impl Iterator<Item = Column<'_>> {
+    let mut fields = Fields(body.get(2..).unwrap_or_default());
+    std::iter::from_fn(move || {
+        let name = fields.text().ok()?;
+        fields.bytes(6).ok()?;
+        Some(Column { name, type_oid: fields.u32().ok()?, shape: fields.bytes(8).ok()? })
+    })
+}
+
+/// The types in a ParameterDescription, or at the end of a Parse.
+pub fn type_list(body: &[u8]) -> impl Iterator<Item = u32> {
+    let mut fields = Fields(body.get(2..).unwrap_or_default());
+    std::iter::from_fn(move || fields.u32().ok())
+}
