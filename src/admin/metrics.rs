@@ -20,7 +20,16 @@ impl Exporter {
         metrics::describe_counter!("lockstep_commits_total", "Commits that waited for the followers.");
         metrics::describe_histogram!("lockstep_commit_wait_seconds", "How long a commit's reply was held.");
         metrics::describe_gauge!("lockstep_clients", "Clients that are logged in.");
-        for name in ["commits", "failovers", "fences", "sweeps", "apply_batches", "login_failures", "sessions_ended"] {
+        for name in [
+            "commits",
+            "opaque_commits",
+            "failovers",
+            "fences",
+            "sweeps",
+            "apply_batches",
+            "login_failures",
+            "sessions_ended",
+        ] {
             metrics::counter!(format!("lockstep_{name}_total")).increment(0);
         }
         let kept = handle.clone();

@@ -9,6 +9,9 @@ use super::{Error, Result};
 use crate::journal::change::Table;
 use crate::{node, sql};
 
+/// A copy of a system catalog has columns of this type, whose input function takes nothing.
+const NODE_TREE: &str = "pg_node_tree";
+
 /// What `lockstep.describe` says.
 #[derive(Deserialize)]
 struct Description {
@@ -17,7 +20,7 @@ struct Description {
     columns: Vec<Column>,
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize)]
 pub struct Column {
     name: String,
     #[serde(rename = "type")]
@@ -32,11 +35,15 @@ pub struct Column {
     key: bool,
     /// The operator of an index that can find rows by this column.
     equals: Option<String>,
+    /// Its values travel as hexadecimal bytes.
+    #[serde(skip)]
+    pub raw: bool,
     /// Its place in a tuple.
     #[serde(skip)]
     pub at: usize,
 }
 
+#[derive(Clone)]
 pub struct Plan {
     /// The table's name, quoted.
     pub relation: String,
@@ -49,6 +56,8 @@ pub struct Plan {
     /// The columns that are written, which are all but the generated ones.
     pub columns: Vec<Column>,
     pub width: usize,
+    /// Some columns are raw, which only set-wise statements can write.
+    pub raw: bool,
     pub insert_one: String,
     pub update_one: String,
     pub delete_one: String,
@@ -69,7 +78,9 @@ impl Plan {
         for column in &mut columns {
             column.at = table.columns.iter().position(|name| *name == column.name).ok_or_else(differs)?;
             column.name = sql::identifier(&column.name);
+            column.raw = column.base == NODE_TREE;
         }
+        let raw = columns.iter().any(|column| column.raw);
         let (insert_one, update_one, delete_one) = Default::default();
         let mut plan = Plan {
             relation,
@@ -78,6 +89,7 @@ impl Plan {
             keyed,
             columns,
             width: table.columns.len(),
+            raw,
             insert_one,
             update_one,
             delete_one,
@@ -91,6 +103,16 @@ impl Plan {
         plan.delete_one =
             format!("DELETE FROM ONLY {} t WHERE {}", plan.relation, plan.same_key(|n, _| format!("${}", n + 1)));
         Ok(plan)
+    }
+
+    /// The plan for a row whose text is not valid in its encoding. A C function can store such
+    /// text, and no input function takes it.
+    pub fn for_broken_text(&self) -> Plan {
+        let mut plan = Plan { raw: true, ..self.clone() };
+        for column in &mut plan.columns {
+            column.raw |= ["text", "character varying", "bpchar"].contains(&column.base.as_str());
+        }
+        plan
     }
 
     /// The columns by which a row is found.
@@ -165,7 +187,7 @@ impl Plan {
         let indexed = self
             .columns
             .iter()
-            .filter(|column| is_filled(column))
+            .filter(|column| !column.raw && is_filled(column))
             .find_map(|column| Some((column, column.equals.as_ref()?)));
         let narrowed =
             indexed.map_or("true".into(), |(Column { name, base, at, .. }, equals)| match base.ends_with("[]") {
@@ -212,7 +234,11 @@ impl Plan {
             .filter(|column| new_except.is_some_and(|except| !except.contains(&column.at)))
             .map(|column| (NEW, column));
         let fields = olds.chain(news).map(|(age, column)| {
-            format!("{age}{} {}", column.at, if column.json.is_some() { "text" } else { &column.type_name })
+            format!(
+                "{age}{} {}",
+                column.at,
+                if column.json.is_some() || column.raw { "text" } else { &column.type_name }
+            )
         });
         format!("json_to_recordset($1::json) u ({})", list(fields.chain(["nothing int".into()]), |field| field))
     }
@@ -237,6 +263,8 @@ pub const NEW: char = 'n';
 impl Column {
     fn value(&self, age: char) -> String {
         match &self.json {
+            _ if self.base == NODE_TREE => format!("lockstep.raw_tree(decode(u.{age}{}, 'hex'))", self.at),
+            _ if self.raw => format!("lockstep.raw_text(decode(u.{age}{}, 'hex'))::{}", self.at, self.type_name),
             Some(json) => format!("u.{age}{}::{json}", self.at),
             None => format!("u.{age}{}", self.at),
         }

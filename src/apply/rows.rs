@@ -48,6 +48,8 @@ pub struct Rows {
 impl Rows {
     pub fn add(&mut self, plan: &Arc<Plan>, change: RowChange, pipeline: &mut Pipeline) -> Result<()> {
         let (shape, old, new) = shape(plan, change)?;
+        let is_broken = old.iter().chain(&new).filter_map(Value::text).any(|text| str::from_utf8(text).is_err());
+        let plan = if is_broken { &Arc::new(plan.for_broken_text()) } else { plan };
         self.held_size += old
             .iter()
             .chain(&new)
@@ -124,7 +126,7 @@ impl Run {
 
     fn flush(&mut self, pipeline: &mut Pipeline) -> Result<()> {
         let plan = &self.plan;
-        let singly = !plan.guarded && self.rows.len() < SET_WISE_ROWS_MIN;
+        let singly = !plan.guarded && !plan.raw && self.rows.len() < SET_WISE_ROWS_MIN;
         let one = || Expect::Rows(plan.clone(), 1);
         match &self.shape {
             _ if self.rows.is_empty() => {}
@@ -167,7 +169,7 @@ impl Run {
 
     fn insert(&self, pipeline: &mut Pipeline) -> Result<()> {
         let plan = &self.plan;
-        if plan.guarded || plan.columns.is_empty() {
+        if plan.guarded || plan.raw || plan.columns.is_empty() {
             return self.set_wise(&plan.insert_many(), false, true, pipeline);
         }
         pipeline.copy(&plan.copy(), Expect::Rows(plan.clone(), self.rows.len()), |out| {
@@ -192,12 +194,15 @@ impl Run {
         let plan = &self.plan;
         let mut json = String::from("[");
         for row in &self.rows {
-            let olds = plan.identity().filter(|_| with_old).map(|column| (OLD, column.at, before(row)));
-            let news = plan.columns.iter().filter(|_| with_new).map(|column| (NEW, column.at, &row.1));
+            let olds = plan.identity().filter(|_| with_old).map(|column| (OLD, column, before(row)));
+            let news = plan.columns.iter().filter(|_| with_new).map(|column| (NEW, column, &row.1));
             let mut separator = "";
             json.push_str(if json.len() == 1 { "{" } else { ",{" });
-            for (age, at, text) in olds.chain(news).filter_map(|(age, at, tuple)| Some((age, at, tuple[at].text()?))) {
-                let _ = write!(json, "{separator}\"{age}{at}\":{}", serde_json::Value::from(wire::utf8(text)?));
+            for (age, column, text) in
+                olds.chain(news).filter_map(|(age, column, tuple)| Some((age, column, tuple[column.at].text()?)))
+            {
+                let text = if column.raw { format!("{text:x}") } else { wire::utf8(text)?.into() };
+                let _ = write!(json, "{separator}\"{age}{}\":{}", column.at, serde_json::Value::String(text));
                 separator = ",";
             }
             json.push('}');

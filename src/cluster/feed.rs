@@ -87,6 +87,7 @@ pub async fn run(lead: Arc<Lead>, database: Arc<Database>) {
             Err(Broken::Node(error)) => {
                 breaks = if feed.reached > before { 1 } else { breaks + 1 };
                 if error.is_outage() || breaks == BREAKS_MAX {
+                    lead.is_poisoned.store(!error.is_disconnect(), Ordering::SeqCst);
                     return lead.lose(&format!("the commits in \"{}\" cannot be read: {error}", database.name));
                 }
                 sleep(RETRY_PAUSE * (breaks - 1)).await;

@@ -35,6 +35,8 @@ pub struct Lead {
     pub(super) stopped: CancellationToken,
     pub(super) tasks: TaskTracker,
     failure: OnceLock<String>,
+    /// Its stream stopped at a commit that cannot be decoded, which would stop the next lead's too.
+    pub is_poisoned: AtomicBool,
     paused: AtomicBool,
     resumed: Notify,
     open_transactions: AtomicUsize,
@@ -66,6 +68,7 @@ impl Lead {
             stopped,
             tasks: TaskTracker::new(),
             failure: OnceLock::new(),
+            is_poisoned: AtomicBool::new(false),
             paused: AtomicBool::new(false),
             resumed: Notify::new(),
             open_transactions: AtomicUsize::new(0),

@@ -34,6 +34,7 @@ pub async fn load(node: &Node, database: &str) -> Result<(Catalog, Types)> {
                 "writes" => Flags::WRITES,
                 "opaque" => Flags::OPAQUE,
                 "state" => Flags::KEEPS_STATE,
+                "rows" => Flags::ADDS_ROWS,
                 "types" => Flags::READS_TYPES,
                 "external" => Flags::EXTERNAL,
                 "catalog" => Flags::OPAQUE | Flags::EDITS_CATALOG,

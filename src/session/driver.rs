@@ -305,6 +305,9 @@ impl Session<'_> {
                 return Err(Loss::Unsettled("too few nodes are active".into()));
             }
             self.commits.increment(1);
+            if !trusted {
+                metrics::counter!("lockstep_opaque_commits_total").increment(1);
+            }
             self.commit_waits.record(started.elapsed());
         }
         if let Some(at) =

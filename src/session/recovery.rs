@@ -3,6 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use bytes::{BufMut, Bytes, BytesMut};
 
@@ -77,7 +78,8 @@ impl Session<'_> {
         let Some(error) = error else { return self.resume_idle().await };
 
         let is_rolled_back = error.has_code(code::SERIALIZATION_FAILURE);
-        if is_rolled_back && !std::mem::replace(&mut self.has_replayed, true) && self.replay().await? {
+        let is_suspect = self.relay.is_committing() && old.is_poisoned.load(Ordering::SeqCst);
+        if is_rolled_back && !is_suspect && !std::mem::replace(&mut self.has_replayed, true) && self.replay().await? {
             metrics::counter!("lockstep_recovered_transactions_total", "outcome" => "replayed").increment(1);
             return Ok(());
         }

@@ -78,49 +78,63 @@ pub fn for_replay(
     dialect: Dialect,
 ) -> String {
     let tokens: Vec<Token> = Lexer::new(statement.as_bytes(), dialect).collect();
-    let mut edits: Vec<(Range<usize>, String)> = Vec::new();
-    let names_a_role = !matches!(tag, "CREATE VIEW" | "CREATE MATERIALIZED VIEW" | "CREATE FUNCTION" | "CREATE RULE");
-    let mut depth = 0;
+    let is = |at: usize, words: &[&str]| tokens.get(at).is_some_and(|token| token.is_any(words));
+    let is_routine = ["FUNCTION", "PROCEDURE", "ROUTINE"].iter().any(|kind| tag.ends_with(kind));
+    let mut text = String::new();
+    let (mut copied, mut depth, mut in_query) = (0, 0, false);
     for (at, token) in tokens.iter().enumerate() {
-        let follows = |words: &[&str]| at > 0 && tokens[at - 1].is_any(words);
-        let last = at + 1 == tokens.len();
         depth += i32::from(token.is("(")) - i32::from(token.is(")"));
-        let replacement = if depth > 0 {
-            continue;
-        } else if token.is("session_user")
-            && names_a_role
-            && follows(&["to", "from", "authorization", "for", "by", "role", "user", "group", ","])
-        {
-            identifier(session_user)
-        } else if token.is("concurrently") && (follows(&["index", "view"]) || last)
-            || token.is("finalize") && last && tokens.iter().any(|token| token.is("detach"))
-        {
-            String::new()
-        } else if let Some(bound) =
-            partition_bound.filter(|_| token.is("for") && tokens.get(at + 1).is_some_and(|next| next.is("values")))
-        {
-            edits.push((token.start..bound_end(&tokens[at..]), bound.to_owned()));
-            continue;
-        } else {
-            continue;
+        in_query |= depth == 0 && tag.starts_with("CREATE") && (token.is_any(&["select", "return", "atomic"]));
+        let follows = |words: &[&str]| at > 0 && is(at - 1, words);
+        let is_last = at + 1 == tokens.len();
+        let end_of = |count: usize| tokens[(at + count).min(tokens.len() - 1)].end();
+        let (end, replacement) = match partition_bound {
+            _ if depth > 0 || token.start < copied => continue,
+            _ if tag == "CREATE MATERIALIZED VIEW"
+                && token.is("with")
+                && at + 3 >= tokens.len()
+                && is(tokens.len() - 1, &["data"]) =>
+            {
+                (statement.len(), String::new())
+            }
+            _ if in_query => continue,
+            // Something that rested on a temporary object was the lead's alone.
+            _ if tag.starts_with("DROP")
+                && tag != "DROP OWNED"
+                && at == tag.split(' ').count() - 1
+                && !token.is("procedural") =>
+            {
+                let skipped = usize::from(is(at + 1, &["concurrently"]));
+                let has_it = is(at + skipped + 1, &["if"]) && is(at + skipped + 2, &["exists"]);
+                (
+                    end_of(skipped + 2 * usize::from(has_it)),
+                    format!("{} IF EXISTS", &statement[token.start..token.end()]),
+                )
+            }
+            _ if token.is("session_user")
+                && follows(&["to", "from", "authorization", "for", "by", "role", "user", "group", ","]) =>
+            {
+                (token.end(), identifier(session_user))
+            }
+            _ if token.is("concurrently") && (follows(&["index", "view"]) || is_last) => (token.end(), String::new()),
+            _ if token.is("finalize") && is_last && tokens.iter().any(|token| token.is("detach")) => {
+                (token.end(), String::new())
+            }
+            // A routine's settings are copied from the lead afterwards.
+            _ if is_routine && token.is("set") && is(at + 2, &["from"]) => (end_of(3), "RESET ALL".into()),
+            _ if is_routine
+                && token.is("set")
+                && is(at + 1, &["role", "\"role\"", "session", "session_authorization"]) =>
+            {
+                (end_of(2 + usize::from(is(at + 2, &["to", "=", "authorization"]))), "RESET ALL".into())
+            }
+            Some(bound) if token.is("for") && is(at + 1, &["values"]) => (bound_end(&tokens[at..]), bound.into()),
+            _ => continue,
         };
-        edits.push((token.start..token.end(), replacement));
+        text.extend([&statement[copied..token.start], &replacement]);
+        copied = end;
     }
-    if tag == "CREATE MATERIALIZED VIEW" {
-        let clause = match tokens.as_slice() {
-            [.., with, no, data] if with.is("with") && no.is("no") && data.is("data") => with.start,
-            [.., with, data] if with.is("with") && data.is("data") => with.start,
-            _ => statement.len(),
-        };
-        edits.push((clause..statement.len(), " WITH NO DATA".into()));
-    }
-
-    let (mut text, mut copied) = (String::new(), 0);
-    for (range, replacement) in edits {
-        text.extend([&statement[copied..range.start.max(copied)], &replacement]);
-        copied = range.end.max(copied);
-    }
-    text + &statement[copied..]
+    text + &statement[copied..] + if tag == "CREATE MATERIALIZED VIEW" { " WITH NO DATA" } else { "" }
 }
 
 /// Where a `FOR VALUES` clause ends.
@@ -178,7 +192,9 @@ mod tests {
     #[test]
     fn a_replay_needs_neither_the_session_nor_the_top_level() {
         for (statement, tag, expected) in [
-            ("drop index concurrently i", "DROP INDEX", "drop index  i"),
+            ("drop index concurrently i", "DROP INDEX", "drop index IF EXISTS i"),
+            ("drop foreign table if exists t", "DROP FOREIGN TABLE", "drop foreign table IF EXISTS t"),
+            ("alter function f() set role = r stable", "ALTER FUNCTION", "alter function f() RESET ALL stable"),
             ("alter table p detach partition c finalize", "ALTER TABLE", "alter table p detach partition c "),
             ("alter table t owner to session_user", "ALTER TABLE", "alter table t owner to \"al\""),
             (

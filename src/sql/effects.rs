@@ -41,6 +41,8 @@ bitflags! {
         const REASSIGNS = 1 << 8;
         /// It may tell the client the OIDs of types.
         const READS_TYPES = 1 << 9;
+        /// A rule may add rows to its reply, which only the simple protocol delivers.
+        const ADDS_ROWS = 1 << 10;
         /// It needs the full ticket.
         const OPAQUE = Self::WRITES.bits() | Self::UNTRACED.bits();
         /// Nothing is known of it.
@@ -175,6 +177,7 @@ impl Mentions {
                 self.flags |=
                     if dropped { Flags::OPAQUE } else { Flags::OPAQUE | Flags::KEEPS_STATE | Flags::HIDES_CODE };
             }
+            (Kind::Word, b"rule") if follows(&["create", "replace"]) => self.flags |= Flags::ADDS_ROWS,
             (Kind::Word, b"hold") if follows(&["with"]) => self.flags |= Flags::OPAQUE | Flags::KEEPS_STATE,
             (Kind::Word, b"program")
                 if follows(&["from", "to"]) && ahead.clone().next().is_some_and(|next| next.is_string()) =>
@@ -203,7 +206,11 @@ impl Mentions {
             _ => {}
         }
         if token.is_any(&["update", "into", "delete"]) {
-            let target = ahead.clone().take(5).find(|next| !next.is_any(&["from", "only", "pg_catalog", "."]));
+            let mut rest = ahead.clone().take(8).skip_while(|next| next.is_any(&["from", "only", "pg_catalog", "."]));
+            // The planner's estimates are each node's own.
+            let target = rest.next().filter(|_| {
+                !rest.nth(1).is_some_and(|column| column.is_any(&["reltuples", "relpages", "relallvisible"]))
+            });
             self.references.extend(target.map(|target| Reference::new(Use::Target, &target.value())));
         }
         self.references.push(Reference::new(Use::Mention, &name));

@@ -152,9 +152,15 @@ fn include_block(mentions: &mut Mentions, mut lexer: Lexer, dialect: Dialect) {
     }
 }
 
-/// Whether `text` has a `$1`, which means something else in the extended protocol.
-pub fn has_parameters(text: &[u8], dialect: Dialect) -> bool {
-    memchr::memchr(b'$', text).is_some() && Lexer::new(text, dialect).any(|token| token.kind == TokenKind::Parameter)
+/// Whether a statement would behave differently in the extended protocol, where `$1` is a parameter,
+/// FETCH ignores BINARY, and the statement's own portal shows as a cursor.
+pub fn needs_simple_protocol(text: &[u8], dialect: Dialect) -> bool {
+    let first = Lexer::new(text, dialect).next().map_or(0, |token| token.start);
+    Lexer::new(text, dialect).any(|token| {
+        token.kind == TokenKind::Parameter
+            || token.is("pg_cursors")
+            || token.start == first && token.is_any(&["fetch", "execute"])
+    })
 }
 
 fn kind(leading: &[Token], whole: &Lexer) -> Kind {
@@ -210,19 +216,9 @@ fn kind(leading: &[Token], whole: &Lexer) -> Kind {
             Kind::SelfCommitting
         }
         ["alter", "table", ..] if words.contains(&"detach") && has("concurrently") => Kind::SelfCommitting,
-        ["explain", ..] => match words.iter().position(|&word| word == "execute") {
-            _ if words.contains(&"materialized")
-                && words.contains(&"view")
-                && words.iter().any(|word| word.starts_with("analy")) =>
-            {
-                refused(
-                    "EXPLAIN ANALYZE of a materialized view's creation or refresh",
-                    "Run EXPLAIN ANALYZE on its query.",
-                )
-            }
-            Some(at) => Kind::Execute(name(at + 1)),
-            None => Kind::Other,
-        },
+        ["explain", ..] => {
+            words.iter().position(|&word| word == "execute").map_or(Kind::Other, |at| Kind::Execute(name(at + 1)))
+        }
         [first, ..] if DEFINING_WORDS.contains(&first) => Kind::Define,
         _ => Kind::Other,
     }

@@ -66,20 +66,27 @@ DECLARE
   -- An owner need not have the use of the schema that holds the table.
   schema_acl aclitem[] := (SELECT nspacl FROM pg_namespace WHERE oid = was.relnamespace);
   shut_out boolean := NOT has_schema_privilege(was.relowner, was.relnamespace, 'USAGE');
+  domain_checks oid[] := ARRAY(SELECT oid FROM pg_constraint WHERE contypid = ANY (lockstep.type_parts(relation)) AND contype = 'c');
   affected bigint;
 BEGIN
+  UPDATE pg_constraint SET contype = 't' WHERE oid = ANY (domain_checks);
   UPDATE pg_class SET relchecks = 0, relhasrules = false, relhastriggers = false, relforcerowsecurity = false, relacl = NULL
    WHERE loud AND oid = relation;
   UPDATE pg_namespace SET nspacl = coalesce(nspacl, acldefault('n', nspowner)) || makeaclitem(was.relowner, nspowner, 'USAGE', false)
    WHERE shut_out AND oid = was.relnamespace;
   affected := lockstep.run_as(pg_get_userbyid(was.relowner),
     jsonb_build_object('search_path', format('pg_catalog, %s, "$user", public, pg_temp', was.relnamespace::regnamespace)), statement, data);
+  UPDATE pg_constraint SET contype = 'c' WHERE oid = ANY (domain_checks);
   UPDATE pg_namespace SET nspacl = schema_acl WHERE shut_out AND oid = was.relnamespace;
   UPDATE pg_class SET relchecks = was.relchecks, relhasrules = was.relhasrules, relhastriggers = was.relhastriggers,
                       relforcerowsecurity = was.relforcerowsecurity, relacl = was.relacl
    WHERE loud AND oid = relation;
   RETURN affected;
 END $$;
+
+-- These take bytes for a value without checking them.
+CREATE FUNCTION lockstep.raw_tree(bytea) RETURNS pg_node_tree LANGUAGE internal IMMUTABLE STRICT AS 'byteasend';
+CREATE FUNCTION lockstep.raw_text(bytea) RETURNS text LANGUAGE internal IMMUTABLE STRICT AS 'byteasend';
 
 CREATE FUNCTION lockstep.empty(relation regclass) RETURNS bigint LANGUAGE sql
   RETURN lockstep.change_rows(relation, format('DELETE FROM ONLY %s', relation), NULL);
@@ -106,7 +113,7 @@ CREATE FUNCTION lockstep.as_owner(relation regclass, statement text) RETURNS big
 -- Sets the value that rows older than a column show in it, unless reading it would run users' code.
 CREATE FUNCTION lockstep.put_missing_value(relation regclass, attribute name, value text) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-  IF lockstep.runs_users_code(ARRAY(SELECT atttypid FROM pg_attribute WHERE attrelid = relation AND attname = attribute), '') THEN
+  IF lockstep.runs_users_code(lockstep.type_parts(relation, attribute), '') THEN
     RETURN;
   END IF;
   UPDATE pg_attribute SET atthasmissing = true, attmissingval = array_in(value::cstring, atttypid, atttypmod)
@@ -282,20 +289,14 @@ BEGIN
 END $$;
 
 -- Whether reading values of these types, or evaluating these expression trees, can run anything
--- but immutable functions written in C.
+-- but immutable functions written in C, or meet a check that existing values may fail.
 CREATE FUNCTION lockstep.runs_users_code(types oid[], trees text) RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN
-  trees := concat(trees, (
-    WITH RECURSIVE parts (oid) AS (
-      SELECT unnest(types)
-      UNION SELECT part FROM parts, LATERAL (
-        SELECT unnest(ARRAY[typbasetype, typelem] || ARRAY(SELECT atttypid FROM pg_attribute WHERE attrelid = typrelid AND attnum > 0)
-                      || ARRAY(SELECT rngsubtype FROM pg_range WHERE t.oid IN (rngtypid, rngmultitypid)))
-          FROM pg_type t WHERE t.oid = parts.oid AND t.oid >= 16384) inside (part))
-    SELECT concat((SELECT string_agg(conbin::text, '') FROM pg_constraint WHERE contypid = ANY (own)),
-                  (SELECT string_agg(':funcid ' || castfunc, ' ') FROM pg_cast WHERE castsource = ANY (own)))
-      FROM (SELECT ARRAY(SELECT oid FROM parts WHERE oid >= 16384)) users (own) WHERE own <> '{}'));
-  RETURN trees ~ '\{(COERCETODOMAIN|COERCEVIAIO|SQLVALUEFUNCTION|ROWCOMPAREEXPR) ' OR EXISTS (
+  IF types <> '{}' THEN
+    trees := concat(trees, (SELECT string_agg(CASE WHEN convalidated THEN conbin::text ELSE '{COERCETODOMAIN ' END, '') FROM pg_constraint WHERE contypid = ANY (types)),
+                    (SELECT string_agg(':funcid ' || castfunc, ' ') FROM pg_cast WHERE castsource = ANY (types)));
+  END IF;
+  RETURN coalesce(trees, '') ~ '\{(COERCETODOMAIN|COERCEVIAIO|SQLVALUEFUNCTION|ROWCOMPAREEXPR) ' OR EXISTS (
     SELECT FROM pg_proc WHERE oid = ANY (ARRAY(SELECT m[1]::oid FROM regexp_matches(trees, ':(?:op)?funcid (\d+)', 'g') m))
        AND (provolatile <> 'i' OR oid >= 16384 AND prolang NOT IN (SELECT oid FROM pg_language WHERE lanname IN ('c', 'internal'))));
 END $$;
@@ -310,7 +311,7 @@ BEGIN
     'guarded', EXISTS (SELECT FROM pg_trigger WHERE tgrelid = relation AND tgenabled IN ('A', 'R'))
       OR EXISTS (SELECT FROM pg_rewrite WHERE ev_class = relation AND ev_enabled IN ('A', 'R'))
       OR EXISTS (SELECT FROM pg_constraint WHERE conrelid = relation AND contype = 'c' AND NOT convalidated)
-      OR lockstep.runs_users_code(ARRAY(SELECT atttypid FROM pg_attribute WHERE attrelid = relation AND attnum > 0), (
+      OR lockstep.runs_users_code(lockstep.type_parts(relation), (
            SELECT string_agg(tree, '') FROM (
              SELECT conbin::text FROM pg_constraint WHERE conrelid = relation
              UNION ALL SELECT concat(indexprs, indpred) FROM pg_index WHERE indrelid = relation

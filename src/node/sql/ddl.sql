@@ -17,18 +17,22 @@ CREATE FUNCTION lockstep.table_definition(relation oid) RETURNS text LANGUAGE sq
     FROM pg_class c JOIN pg_am a ON a.oid = relam LEFT JOIN pg_tablespace t ON t.oid = reltablespace WHERE c.oid = relation;
 END;
 
--- EXPLAIN ANALYZE CREATE TABLE AS fires no trigger, and leaves the only kind of table without an identity.
+-- EXPLAIN ANALYZE CREATE fires no trigger, and leaves the only kind of table that has neither a key
+-- nor a row in lockstep.keyless.
 CREATE FUNCTION lockstep.record_silent_tables() RETURNS void LANGUAGE plpgsql AS $$
 DECLARE t record;
 BEGIN
   FOR t IN
-    SELECT DISTINCT c.oid, relowner FROM pg_lock_status() held JOIN pg_class c ON c.oid = held.relation
+    SELECT DISTINCT c.oid, pg_get_userbyid(relowner) role, relkind = 'm' is_view, relispopulated FROM pg_lock_status() held JOIN pg_class c ON c.oid = held.relation
      WHERE held.pid = pg_backend_pid() AND held.mode = 'AccessExclusiveLock' AND c.oid >= 16384
-       AND relkind = 'r' AND relpersistence = 'p' AND relreplident = 'd' AND NOT relhasindex ORDER BY 1
+       AND relkind IN ('r', 'm') AND relpersistence <> 't' AND NOT relhasindex AND relrewrite = 0 AND lockstep.written(c.xmin, NULL)
+       AND relreplident = 'd' AND NOT EXISTS (SELECT FROM lockstep.keyless WHERE relation = c.oid) ORDER BY 1
   LOOP
     PERFORM lockstep.fit_identities(ARRAY[t.oid]), lockstep.note('ddl', json_build_object(
-      'tag', 'CREATE TABLE AS', 'definition', lockstep.table_definition(t.oid), 'creates', t.oid::bigint, 'role', pg_get_userbyid(t.relowner),
-      'objects', json_build_array(json_build_object('kind', 'table', 'name', t.oid::regclass))));
+      'tag', 'CREATE TABLE AS', 'creates', t.oid::bigint, 'role', t.role, 'definition', CASE WHEN NOT t.is_view THEN lockstep.table_definition(t.oid)
+        ELSE format('CREATE MATERIALIZED VIEW %s AS %s WITH NO DATA', t.oid::regclass, rtrim(pg_get_viewdef(t.oid), ';')) END,
+      'after', ARRAY(SELECT format('SELECT lockstep.try_as(%L, %L, %L)', t.role, '{}', 'REFRESH MATERIALIZED VIEW ' || t.oid::regclass) WHERE t.is_view AND t.relispopulated),
+      'objects', json_build_array(json_build_object('kind', CASE WHEN t.is_view THEN 'materialized view' ELSE 'table' END, 'name', t.oid::regclass))));
   END LOOP;
 END $$;
 
@@ -78,6 +82,13 @@ END $$;
 CREATE FUNCTION lockstep.check_repeatable(objects oid[], source text, role name) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE definition text;
 BEGIN
+  IF EXISTS (
+       SELECT FROM pg_attribute a JOIN pg_class c ON c.oid = attrelid JOIN pg_type t ON t.oid = atttypid
+        WHERE attrelid = ANY (objects) AND attnum > 0 AND relkind IN ('r', 'c') AND relpersistence = 'p'
+          AND (ARRAY[t.oid, typelem, typbasetype] && '{pg_ndistinct, pg_dependencies, pg_mcv_list, pg_brin_bloom_summary, pg_brin_minmax_multi_summary, gtsvector}'::regtype[]::oid[]
+               OR 'pg_node_tree'::regtype IN (typbasetype, CASE relkind WHEN 'c' THEN t.oid END))) THEN
+    CALL lockstep.refuse('a column of an internal type whose text PostgreSQL cannot read back', 'Cast it to text.');
+  END IF;
   IF source ~* '\m(always|replica)\M' AND NOT (SELECT rolsuper FROM pg_authid WHERE rolname = role) AND EXISTS (
        SELECT FROM pg_trigger WHERE tgrelid = ANY (objects) AND tgdeferrable AND tgenabled IN ('A', 'R') AND lockstep.written(xmin, NULL)) THEN
     CALL lockstep.refuse('a deferrable trigger that is enabled for replicas', 'Use plain ENABLE TRIGGER: its effects reach every node.');
@@ -99,6 +110,16 @@ BEGIN
   END LOOP;
 END $$;
 
+-- Whether an object is built on one of this session's temporary objects, and so will go with it.
+CREATE FUNCTION lockstep.rests_on_temporary(class oid, object oid) RETURNS boolean LANGUAGE sql BEGIN ATOMIC
+  WITH RECURSIVE below (class, object) AS (
+    VALUES (class, object)
+    UNION SELECT classid, objid FROM pg_depend
+           WHERE (refclassid, refobjid) = (class, object) AND classid IN ('pg_attrdef'::regclass, 'pg_constraint'::regclass) AND deptype = 'a'
+    UNION SELECT next.* FROM below, LATERAL (SELECT refclassid, refobjid FROM pg_depend WHERE (classid, objid) = (below.class, below.object) OFFSET 0) next)
+  SELECT EXISTS (SELECT FROM below WHERE below.object = pg_my_temp_schema());
+END;
+
 -- Notes a statement that has just ended. `statement` has its tag, source, role and settings.
 CREATE FUNCTION lockstep.record_statement(statement jsonb, tables oid[], told jsonb) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
@@ -115,16 +136,26 @@ DECLARE
   after text[] := '{}';   -- Run as a superuser, after that.
   reloads oid[] := '{}';
 BEGIN
-  SELECT objid, object_identity, bool_and(object_identity ~ temporary OR schema_name = 'pg_temp') OVER () all_temporary INTO main
+  SELECT classid, objid, object_identity, bool_and(object_identity ~ temporary OR schema_name = 'pg_temp') OVER () all_temporary INTO main
     FROM pg_event_trigger_ddl_commands() WITH ORDINALITY ORDER BY command_tag <> tag, ordinality LIMIT 1;
   IF tag LIKE 'DROP %' THEN
-    objects := jsonb_path_query_array(told, '$[*].drop[*] ? (@.original && !@.temporary)');
+    objects := jsonb_path_query_array(told, '$[*].drop[*] ? (@.original == true && @.temporary == false)');
     IF tag = 'DROP OWNED' THEN
       objects := objects || '{"kind": "privileges", "name": "owned"}';
-    ELSIF told @? '$[*].drop[*] ? (@.original && @.temporary)' THEN
+    ELSIF told @? '$[*].drop[*] ? (@.original == true && @.temporary == true)' THEN
       definition := (SELECT format('%s %s CASCADE', tag, string_agg(o->>'name', ', ')) FROM jsonb_array_elements(objects) o);
     END IF;
-  ELSIF main.all_temporary IS NOT TRUE THEN
+  ELSIF NOT FOUND THEN
+    -- A few forms of ALTER report no command, though they did something.
+    objects := CASE WHEN tag LIKE 'ALTER %' AND source !~* '\mif\s+exists\M|pg_temp'
+                    THEN jsonb_build_array(jsonb_build_object('kind', lower(substr(tag, 7)), 'name', coalesce(told #>> '{0, drop, 0, name}', 'all'))) END;
+  ELSIF main.all_temporary THEN
+    objects := NULL;
+  ELSIF pg_my_temp_schema() <> 0 AND lockstep.rests_on_temporary(main.classid, main.objid) THEN
+    IF main.classid = 'pg_class'::regclass THEN
+      CALL lockstep.refuse('a lasting table that depends on a temporary object', 'Make both temporary, or neither.');
+    END IF;
+  ELSE
     objects := (SELECT jsonb_agg(DISTINCT jsonb_build_object('kind', lower(object_type), 'name', coalesce(object_identity, 'privileges'),
                          'last', CASE WHEN tag LIKE 'ALTER %' THEN (SELECT quote_ident(object_names[cardinality(object_names)])
                                                                       FROM pg_identify_object_as_address(classid, objid, objsubid)) END))
@@ -144,7 +175,7 @@ BEGIN
     IF around <> '{}' AND source ~* '\mincluding\M' THEN
       CALL lockstep.refuse('LIKE a temporary table with INCLUDING', 'Add the defaults and constraints with ALTER TABLE.');
     END IF;
-    statement := statement || jsonb_build_object('optional', tag IN ('GRANT', 'REVOKE') AND (around <> '{}' OR source ~* 'pg_temp'));
+    statement := statement || jsonb_build_object('optional', tag IN ('GRANT', 'REVOKE'));
   END IF;
 
   IF tag IN ('CREATE TABLE AS', 'SELECT INTO') THEN
@@ -155,6 +186,9 @@ BEGIN
                      FROM pg_class WHERE oid = main.objid AND relispopulated);
   ELSIF tag = 'REFRESH MATERIALIZED VIEW' THEN
     statement := statement || '{"optional": true}';
+  ELSIF main.classid = 'pg_proc'::regclass AND source ~* '\m(set\s+"?(role|session)|from\s+current\M)' THEN
+    -- These settings take their values from the session, or cannot be checked in another.
+    after := ARRAY(SELECT format('UPDATE pg_proc SET proconfig = %L WHERE oid = %L::regprocedure', proconfig, oid::regprocedure) FROM pg_proc WHERE oid = main.objid);
   ELSIF tag = 'CREATE INDEX' THEN
     before := ARRAY[format('SELECT lockstep.drop_placeholder(%L)', main.object_identity)];
   ELSIF tag IN ('CREATE EXTENSION', 'ALTER EXTENSION') AND source !~* '\m(add|drop|set\s+schema)\M' THEN
@@ -179,7 +213,7 @@ BEGIN
   FOR t IN
     SELECT c.oid, relpersistence, bit_or((r->'rewrite'->1)::int) reasons
       FROM jsonb_array_elements(told) r JOIN pg_class c ON c.oid = (r->'rewrite'->>0)::oid
-     WHERE relkind = 'r' GROUP BY 1, 2
+     WHERE relkind = 'r' AND relpersistence <> 't' GROUP BY 1, 2
   LOOP
     CONTINUE WHEN t.reasons & 3 = 0 AND source !~* '\musing\M';
     -- A change of type checks the foreign keys that point here, and needs the rows for that.
@@ -269,7 +303,7 @@ BEGIN
     INSERT INTO lockstep.scratch (scope, kind, value)
       VALUES (here, 'rewrite', jsonb_build_array(pg_event_trigger_table_rewrite_oid(), pg_event_trigger_table_rewrite_reason()));
   ELSIF event = 'sql_drop' THEN
-    DELETE FROM lockstep.keyless WHERE relation IN (SELECT objid FROM pg_event_trigger_dropped_objects() WHERE object_type = 'table');
+    DELETE FROM lockstep.keyless WHERE relation IN (SELECT objid FROM pg_event_trigger_dropped_objects() WHERE classid = 'pg_class'::regclass AND objsubid = 0);
     INSERT INTO lockstep.scratch (scope, kind, value)
       SELECT here, 'drop', jsonb_agg(jsonb_build_object('kind', object_type, 'name', object_identity, 'original', original,
                                                         'temporary', is_temporary OR object_identity ~ '\mpg_temp(_\d+)?\.'))
@@ -281,7 +315,7 @@ BEGIN
       WITH RECURSIVE touched (oid) AS (
         SELECT objid FROM pg_event_trigger_ddl_commands() WHERE objid IS NOT NULL
         UNION SELECT child FROM touched, LATERAL (SELECT inhrelid FROM pg_inherits WHERE inhparent = touched.oid OFFSET 0) below (child))
-      SELECT oid FROM touched);
+      SELECT oid FROM touched WHERE NOT EXISTS (SELECT FROM pg_class WHERE oid = touched.oid AND relpersistence = 't'));
     source := lockstep.source(frames, tag);
     IF source ~* '\mreplica\s+identity\M' THEN
       DELETE FROM lockstep.keyless WHERE relation IN (SELECT objid FROM pg_event_trigger_ddl_commands());
@@ -290,7 +324,7 @@ BEGIN
     PERFORM lockstep.fit_identities(CASE
       WHEN tag LIKE '% EXTENSION' OR tag <> 'ALTER TABLE' AND told @? '$[*].drop[*] ? (@.kind == "table column")'
            OR tag NOT IN ('ALTER TABLE', 'DROP TABLE') AND told @? '$[*].drop[*] ? (@.kind == "index")'
-        THEN ARRAY(SELECT oid FROM pg_class WHERE relkind = 'r' AND (relreplident = 'i' OR tag <> 'DROP INDEX'))
+        THEN ARRAY(SELECT oid FROM pg_class WHERE relkind IN ('r', 'm') AND (relreplident = 'i' OR tag <> 'DROP INDEX'))
       ELSE objects END);
     PERFORM lockstep.check_repeatable(objects, source, role);
     IF applying THEN

@@ -51,6 +51,8 @@ SELECT use, relname, CASE WHEN tree ~ ':funcid (1574|1576|1765|2078|715|957|964|
         UNION ALL SELECT tableoid, oid, polrelid, concat(polqual, polwithcheck), 'mention', '' FROM pg_policy) code (class, object, relation, tree, use, verb)
   JOIN relations r ON r.oid = code.relation WHERE relkind <> 'm'
 UNION ALL
+SELECT 'write', relname, 'rows', 0, '' FROM pg_rewrite JOIN relations r ON r.oid = ev_class WHERE ev_type <> '1'
+UNION ALL
 SELECT 'write', relname, 'external', 0, '' FROM relations WHERE relkind = 'f'
 UNION ALL
 SELECT 'mention', proname, CASE

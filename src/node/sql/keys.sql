@@ -5,6 +5,9 @@
 CREATE FUNCTION lockstep.fit_identities(tables oid[]) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE t record;
 BEGIN
+  -- These stream no rows. They are listed only to show that they have been seen.
+  INSERT INTO lockstep.keyless SELECT oid, relreplident FROM pg_class WHERE oid = ANY (tables) AND (relkind = 'm' OR relkind = 'r' AND relpersistence = 'u')
+    ON CONFLICT DO NOTHING;
   FOR t IN
     SELECT c.oid, c.relreplident, chosen, EXISTS (
              SELECT FROM pg_index
@@ -25,4 +28,4 @@ BEGIN
   END LOOP;
 END $$;
 
-SELECT lockstep.fit_identities(ARRAY(SELECT oid FROM pg_class WHERE relkind = 'r'));
+SELECT lockstep.fit_identities(ARRAY(SELECT oid FROM pg_class WHERE relkind IN ('r', 'm')));

@@ -64,7 +64,6 @@ CREATE TABLE lockstep.notes (
   body text NOT NULL,
   CHECK (has_table_privilege('pg_authid'::regclass, 'TRUNCATE'))
 );
-ALTER TABLE lockstep.notes ALTER body SET STORAGE EXTERNAL;
 
 -- What one event trigger tells a later one about the same statement.
 CREATE UNLOGGED TABLE lockstep.scratch (
@@ -86,6 +85,19 @@ DECLARE written tid;
 BEGIN
   INSERT INTO lockstep.notes (body) VALUES (json_build_object(kind, note.body)) RETURNING ctid INTO written;
   DELETE FROM lockstep.notes WHERE ctid = written;
+END $$;
+
+-- The types, other than built-in ones, that a table's columns are made of.
+CREATE FUNCTION lockstep.type_parts(relation oid, only_column name DEFAULT NULL) RETURNS oid[] LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN ARRAY(
+    WITH RECURSIVE parts (oid) AS (
+      SELECT atttypid FROM pg_attribute WHERE attrelid = relation AND atttypid >= 16384 AND attname = coalesce(only_column, attname)
+      UNION SELECT part FROM parts, LATERAL (
+        SELECT unnest(ARRAY[typbasetype, typelem] || ARRAY(SELECT atttypid FROM pg_attribute WHERE attrelid = typrelid)
+                      || ARRAY(SELECT rngsubtype FROM pg_range WHERE t.oid IN (rngtypid, rngmultitypid)))
+          FROM pg_type t WHERE t.oid = parts.oid) inside (part) WHERE part >= 16384)
+    SELECT oid FROM parts);
 END $$;
 
 CREATE PROCEDURE lockstep.fail(code text, message text, hint text) LANGUAGE plpgsql AS $$

@@ -94,24 +94,41 @@ BEGIN
   END LOOP;
 END $$;
 
+-- A composite value that was made before its type changed can be stored, but never read, and would
+-- stop the stream. Tables that could have been given one are read once, unless that costs too much.
+CREATE FUNCTION lockstep.check_readable(relations oid[]) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE relation regclass;
+BEGIN
+  FOR relation IN
+    SELECT oid FROM pg_class WHERE oid = ANY (relations) AND relkind = 'r' AND relpersistence = 'p' AND lockstep.writes(oid) > 0
+       AND EXISTS (SELECT FROM pg_type WHERE typtype = 'c' AND oid = ANY (lockstep.type_parts(pg_class.oid)))
+       AND (pg_stat_get_xact_tuples_updated('pg_attribute'::regclass) > 0 OR pg_relation_size(oid) <= 32768)
+  LOOP
+    BEGIN
+      EXECUTE format('COPY %s TO %L', relation, '/dev/null');
+    EXCEPTION WHEN data_exception THEN
+      CALL lockstep.refuse(format('a row of %s that cannot be read: %s', relation, SQLERRM), 'Make the value anew after its type has changed.');
+    END;
+  END LOOP;
+END $$;
+
 -- Writes what this transaction did without a trace into the stream. Returns whether something is
 -- left that only a sweep after the commit can record.
 CREATE FUNCTION lockstep.record_transaction(may_defer boolean) RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
-  sequences oid[] := ARRAY(
-    SELECT DISTINCT c.oid FROM pg_lock_status() held JOIN pg_class c ON c.oid = held.relation
-     WHERE held.pid = pg_backend_pid() AND held.mode <> 'AccessShareLock' AND c.relkind = 'S' AND c.relpersistence <> 't');
+  locked oid[] := ARRAY(SELECT relation FROM pg_lock_status() WHERE pid = pg_backend_pid() AND mode <> 'AccessShareLock' AND relation >= 16384);
+  sequences oid[] := ARRAY(SELECT oid FROM pg_class WHERE oid = ANY (locked) AND relkind = 'S' AND relpersistence <> 't');
 BEGIN
   IF current_setting('transaction_read_only')::boolean THEN
     RETURN sequences <> '{}' OR pg_current_xact_id_if_assigned() IS NOT NULL;
   END IF;
   IF pg_current_xact_id_if_assigned() IS NOT NULL THEN
-    PERFORM lockstep.record_untraced(true);
+    PERFORM lockstep.check_readable(locked), lockstep.record_untraced(true);
   END IF;
   PERFORM lockstep.record_sequences(sequences);
   -- A cursor WITH HOLD runs to its end during the commit, and so do deferred triggers.
   RETURN EXISTS (SELECT FROM pg_cursor() WHERE is_holdable AND creation_time >= transaction_timestamp())
-    OR may_defer AND EXISTS (SELECT FROM pg_trigger WHERE tgdeferrable AND NOT tgisinternal AND lockstep.writes(tgrelid) > 0);
+    OR may_defer AND EXISTS (SELECT FROM pg_trigger WHERE tgrelid = ANY (locked) AND tgdeferrable AND NOT tgisinternal AND lockstep.writes(tgrelid) > 0);
 END $$;
 
 -- Marks a transaction that has written, so that the proxy knows its commit in the stream.

@@ -222,7 +222,7 @@ BEGIN
     EXECUTE format($q$
       SELECT coalesce(jsonb_agg(to_jsonb(address) || jsonb_build_object('owner', %I::regrole)), '[]')
         FROM (SELECT * FROM %s WHERE lockstep.written(xmin, NULL) OFFSET 0) own, pg_identify_object_as_address($1, oid, 0) address
-       WHERE object_names[1] !~ '^pg_(temp|toast)'$q$, owned.owner, owned.catalog::regclass) INTO found_here USING owned.catalog;
+       WHERE object_names[1] !~ '^pg_(temp|toast)' AND type <> 'composite type'$q$, owned.owner, owned.catalog::regclass) INTO found_here USING owned.catalog;
     objects := objects || found_here;
   END LOOP;
   IF objects <> '[]' THEN

@@ -8,9 +8,10 @@ use super::memory::Prepared;
 use super::script::{self, Script};
 use super::ticket::failing_statement;
 use super::{Awaited, BUFFER_LENGTH, Block, Ending, Flow, Own, Pipes, Relay, Sent, Step, Work};
+use crate::sql;
 use crate::sql::effects::Flags;
+use crate::sql::lexer::{self, Split};
 use crate::sql::statement::{self, DatabaseCommand, Failure, Kind, Refusal, Statement};
-use crate::sql::{self, lexer};
 use crate::wire::{Fields, HEADER_LENGTH, Header, Malformed, frontend};
 
 /// A pipeline waits for its replies once this many are owed.
@@ -204,13 +205,10 @@ impl Relay {
         let split = memchr::memchr(b';', text.trim_ascii_end().strip_suffix(b";").unwrap_or(text))
             .map(|_| lexer::split(text, self.dialect));
         self.memory.forget_unnamed();
-        match split {
-            // The server will find a syntax error. If it does not, its replies will be a surprise.
-            Some(split) if !split.balanced => frontend::query(out, text),
-            Some(split) if split.statements.len() > 1 => self.script(text, &split.statements, out),
-            _ => return self.single(text, out).map(|()| false),
+        match split.filter(|split| !split.balanced || split.statements.len() > 1) {
+            Some(split) => self.several(text, split, out),
+            None => self.single(text, out)?,
         }
-        self.expect(Awaited::Ready(Ending::Query));
         Ok(false)
     }
 
@@ -219,37 +217,21 @@ impl Relay {
         let way = self.way(&prepared.statement, true)?;
         let kind = &prepared.statement.kind;
         let is_commit = matches!(kind, Kind::Commit { .. });
+        let ends_with_ticket =
+            self.predicted == Block::None && *kind != Kind::Begin && self.would_write(&prepared.statement);
+        let can_convert = || {
+            !is_commit
+                && self.awaited.is_empty()
+                && *kind != Kind::CopyFromClient
+                && !statement::needs_simple_protocol(text, self.dialect)
+                && !(self.effects(&prepared.statement).flags | self.memory.flags).contains(Flags::ADDS_ROWS)
+        };
         match &way {
             Way::Failing(failure) => self.fail_query(failure, out),
-            Way::Covered
-                if self.predicted == Block::None && *kind != Kind::Begin && self.would_write(&prepared.statement) =>
-            {
-                // A ticket cannot follow these as an extended message.
-                if is_commit
-                    || !self.awaited.is_empty()
-                    || *kind == Kind::CopyFromClient
-                    || statement::has_parameters(text, self.dialect)
-                {
-                    let split = lexer::split(text, self.dialect);
-                    if split.balanced {
-                        self.script(text, &split.statements, out)
-                    } else {
-                        frontend::query(out, text)
-                    }
-                    self.expect(Awaited::Ready(Ending::Query));
-                    return Ok(());
-                }
-                frontend::parse(out, "", text);
-                frontend::bind::<&[u8]>(out, "", "", []);
-                frontend::describe_portal(out, "");
-                frontend::execute(out, "");
-                frontend::close(out, b'S', "");
-                [Own::Step, Own::Step, Own::Describe].into_iter().for_each(|own| self.expect(Awaited::Own(own)));
-                self.send(prepared, &way);
-                self.expect(Awaited::Own(Own::Step));
-                self.sync(Ending::Converted, out);
-                frontend::sync(out);
+            Way::Covered | Way::Uncovered if ends_with_ticket && can_convert() => {
+                self.convert(text, prepared, &way, out)
             }
+            Way::Covered if ends_with_ticket => self.several(text, lexer::split(text, self.dialect), out),
             _ => {
                 if is_commit && self.predicted == Block::Open {
                     self.call_ticket(out);
@@ -261,6 +243,29 @@ impl Relay {
             }
         }
         Ok(())
+    }
+
+    /// Sends a Query as extended messages, so that a ticket can follow its unchanged text.
+    fn convert(&mut self, text: &[u8], prepared: Arc<Prepared>, way: &Way, out: &mut BytesMut) {
+        frontend::parse(out, "", text);
+        frontend::bind::<&[u8]>(out, "", "", []);
+        frontend::describe_portal(out, "");
+        frontend::execute(out, "");
+        frontend::close(out, b'S', "");
+        [Own::Step, Own::Step, Own::Describe].into_iter().for_each(|own| self.expect(Awaited::Own(own)));
+        self.send(prepared, way);
+        self.expect(Awaited::Own(Own::Step));
+        self.sync(Ending::Converted, out);
+        frontend::sync(out);
+    }
+
+    fn several(&mut self, text: &[u8], split: Split, out: &mut BytesMut) {
+        match split.balanced {
+            true => self.script(text, &split.statements, out),
+            // The server will find a syntax error. If it does not, its replies will be a surprise.
+            false => frontend::query(out, text),
+        }
+        self.expect(Awaited::Ready(Ending::Query));
     }
 
     /// Sends a string of statements as one Query, with the proxy's own statements among them.

@@ -29,7 +29,7 @@ impl Relay {
             // An earlier statement of this round may be about to give the name to another.
             match self.memory.executed(name).filter(|_| self.statements_awaited == 0) {
                 Some(prepared) => {
-                    drop(effects.absorb(&self.context.known.catalog.effects(prepared.statement.mentions.references())))
+                    _ = effects.absorb(&self.context.known.catalog.effects(prepared.statement.mentions.references()))
                 }
                 None => effects.flags |= Flags::OPAQUE,
             }
@@ -48,6 +48,7 @@ impl Relay {
         }
         let effects = self.effects(statement);
         self.memory.flags |= effects.flags & (Flags::KEEPS_STATE | Flags::HIDES_CODE | Flags::READS_TYPES);
+        self.memory.flags |= statement.mentions.flags & Flags::ADDS_ROWS;
         if !self.context.known.is_current() || self.work.effects.flags.contains(Flags::UNTRACED) {
             self.memory.doubt(statement.mentions.references());
         }

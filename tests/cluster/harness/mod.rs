@@ -1,0 +1,333 @@
+//! Three nodes and a proxy, and the means to break and to check them.
+
+mod disk;
+mod link;
+mod node;
+mod session;
+pub mod wire;
+
+use std::collections::BTreeSet;
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Output};
+use std::time::{Duration, Instant};
+
+pub use disk::SmallDisk;
+use lockstep::sandbox::{self, Sandbox};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+pub use node::Node;
+use serde_json::Value;
+pub use session::{Session, code};
+
+pub const PASSWORD: &str = "secret";
+/// Nothing that a test waits for takes this long, even on a busy machine.
+const PATIENCE: Duration = Duration::from_secs(90);
+/// Tests share a busy machine, where a follower can be slow without a fault.
+pub const CALM: &str = "[timeouts]\nlag = '60s'\nnode = '20s'";
+
+pub struct Cluster {
+    proxy: Option<Child>,
+    pub nodes: Vec<Node>,
+    pub sandbox: Sandbox,
+    pub port: u16,
+    pub admin_port: u16,
+    pub config: PathBuf,
+}
+
+/// Polls until `probe` gives something.
+#[track_caller]
+pub fn eventually<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        if let Some(found) = probe() {
+            return found;
+        }
+        assert!(Instant::now() < deadline, "gave up waiting until {what}");
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}
+
+#[track_caller]
+pub fn until(what: &str, mut holds: impl FnMut() -> bool) {
+    eventually(what, || holds().then_some(()));
+}
+
+#[track_caller]
+pub fn assert_contains(text: &str, part: &str) {
+    assert!(text.contains(part), "{part:?} is not in:\n{text}");
+}
+
+pub fn printed(output: &Output) -> String {
+    format!("{}{}", String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr))
+}
+
+impl Cluster {
+    pub fn start() -> Cluster {
+        Cluster::with(CALM)
+    }
+
+    pub fn with(settings: &str) -> Cluster {
+        let mut cluster = Cluster::unstarted(settings, "");
+        cluster.serve();
+        cluster
+    }
+
+    /// Running nodes, and a configuration for them.
+    pub fn unstarted(settings: &str, node_settings: &str) -> Cluster {
+        let programs = sandbox::programs().unwrap();
+        Cluster::of([&programs; 3].map(PathBuf::as_path), settings, node_settings)
+    }
+
+    pub fn of(programs: [&Path; 3], settings: &str, node_settings: &str) -> Cluster {
+        let sandbox = Sandbox::new(PASSWORD).unwrap();
+        let nodes = ["a", "b", "c"]
+            .iter()
+            .zip(programs)
+            .map(|(name, programs)| Node::new(&sandbox, name, programs, node_settings))
+            .collect();
+        let config = sandbox.path().join("lockstep.toml");
+        let cluster = Cluster {
+            proxy: None,
+            nodes,
+            sandbox,
+            port: sandbox::free_port().unwrap(),
+            admin_port: sandbox::free_port().unwrap(),
+            config,
+        };
+        cluster.configure(settings);
+        cluster
+    }
+
+    pub fn configure(&self, settings: &str) {
+        let nodes: Vec<_> = self.nodes.iter().map(|node| (node.name(), node.address())).collect();
+        fs::write(&self.config, self.sandbox.configuration(self.port, self.admin_port, &nodes, settings)).unwrap();
+    }
+
+    pub fn data_dir(&self) -> PathBuf {
+        self.sandbox.path().join("lockstep-data")
+    }
+
+    pub fn command(&self, arguments: &[&str]) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_lockstep"));
+        command.args(arguments).arg("--config").arg(&self.config);
+        command
+    }
+
+    /// Runs `lockstep`, and gives what it printed as a success or a failure.
+    pub fn cli(&self, arguments: &[&str]) -> Result<String, String> {
+        let output = self.command(arguments).output().unwrap();
+        if output.status.success() { Ok(printed(&output)) } else { Err(printed(&output)) }
+    }
+
+    /// Starts the proxy, and waits only for its admin port.
+    pub fn launch(&mut self) {
+        let log = File::options().create(true).append(true).open(self.sandbox.path().join("proxy.log")).unwrap();
+        self.proxy = Some(self.command(&["serve"]).stderr(log).spawn().unwrap());
+        until("the admin port answers", || self.try_http("GET", "/health", None).is_some());
+    }
+
+    /// Starts the proxy, and waits until every node is active.
+    pub fn serve(&mut self) {
+        self.launch();
+        self.settle();
+    }
+
+    pub fn settle(&self) {
+        until("every node is active", || self.states().iter().all(|state| state == "active") && self.is_healthy());
+    }
+
+    pub fn is_healthy(&self) -> bool {
+        self.http("GET", "/health").0 == 200
+    }
+
+    pub fn proxy_pid(&self) -> u32 {
+        self.proxy.as_ref().unwrap().id()
+    }
+
+    pub fn signal_proxy(&self, signal: Signal) {
+        kill(Pid::from_raw(self.proxy_pid() as i32), signal).unwrap();
+    }
+
+    /// Signals the proxy, and says whether it then exited with success.
+    pub fn stop_proxy(&mut self, signal: Signal) -> bool {
+        self.signal_proxy(signal);
+        self.proxy.take().unwrap().wait().unwrap().success()
+    }
+
+    pub fn log(&self) -> String {
+        fs::read_to_string(self.sandbox.path().join("proxy.log")).unwrap_or_default()
+    }
+
+    pub fn try_http(&self, method: &str, path: &str, token: Option<&str>) -> Option<(u16, String)> {
+        let agent: ureq::Agent = ureq::Agent::config_builder()
+            .proxy(None)
+            .http_status_as_error(false)
+            .timeout_global(Some(PATIENCE))
+            .build()
+            .into();
+        let mut request =
+            ureq::http::Request::builder().method(method).uri(format!("http://127.0.0.1:{}{path}", self.admin_port));
+        if let Some(token) = token {
+            request = request.header("Authorization", format!("Bearer {token}"));
+        }
+        let mut response = agent.run(request.body("").unwrap()).ok()?;
+        Some((response.status().as_u16(), response.body_mut().read_to_string().ok()?))
+    }
+
+    pub fn http(&self, method: &str, path: &str) -> (u16, String) {
+        self.try_http(method, path, Some(PASSWORD)).expect("the admin port answers")
+    }
+
+    /// An admin call that must succeed.
+    #[track_caller]
+    pub fn admin(&self, method: &str, path: &str) -> Value {
+        let (status, body) = self.http(method, path);
+        assert_eq!(status, 200, "{method} {path}: {body}");
+        serde_json::from_str(&body).unwrap()
+    }
+
+    pub fn status(&self) -> Vec<Value> {
+        self.admin("GET", "/v1/nodes").as_array().unwrap().clone()
+    }
+
+    pub fn states(&self) -> Vec<String> {
+        self.status().iter().map(|node| node["state"].as_str().unwrap().to_owned()).collect()
+    }
+
+    /// Waits until a node is in a state, and gives the reason shown.
+    #[track_caller]
+    pub fn await_state(&self, name: &str, state: &str) -> String {
+        let find = || self.status().into_iter().find(|node| node["name"] == name && node["state"] == state);
+        eventually(&format!("{name} is {state}"), find)["reason"].as_str().unwrap_or_default().to_owned()
+    }
+
+    /// Waits until a node has failed for a reason with these words in it.
+    #[track_caller]
+    pub fn await_failure(&self, name: &str, words: &str) {
+        until(&format!("{name} has failed with {words:?}"), || self.await_state(name, "failed").contains(words));
+    }
+
+    pub fn lead(&self) -> &Node {
+        self.node(
+            eventually("a node leads", || self.status().into_iter().find(|node| node["lead"] == true))["name"]
+                .as_str()
+                .unwrap(),
+        )
+    }
+
+    pub fn node(&self, name: &str) -> &Node {
+        self.nodes.iter().find(|node| node.name() == name).unwrap()
+    }
+
+    pub fn metric(&self, name: &str) -> f64 {
+        let text = self.http("GET", "/metrics").1;
+        text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.parse().ok()).unwrap_or(0.0)
+    }
+
+    /// Repeats a write until the proxy has read the catalog anew, and knows the write to be plain.
+    pub fn until_plain(&self, write: &str) {
+        until("the write gets a plain ticket", || {
+            let before = self.metric("lockstep_opaque_commits_total");
+            self.sql(write);
+            self.metric("lockstep_opaque_commits_total") == before
+        });
+    }
+
+    pub fn connect(&self) -> Session {
+        self.connect_to("postgres")
+    }
+
+    pub fn connect_to(&self, database: &str) -> Session {
+        Session::open(self.port, "postgres", database).unwrap()
+    }
+
+    /// Logs in as a role whose password is [`PASSWORD`].
+    pub fn connect_as(&self, user: &str) -> Session {
+        Session::open(self.port, user, "postgres").unwrap()
+    }
+
+    /// Runs statements in a session of their own, and gives the last result.
+    #[track_caller]
+    pub fn sql(&self, sql: &str) -> String {
+        self.connect().run(sql)
+    }
+
+    /// One of PostgreSQL's client programs, aimed at the proxy.
+    pub fn program(&self, name: &str) -> Command {
+        let mut command = self.sandbox.command(self.nodes[0].server.programs.join(name));
+        command.env("PGPORT", self.port.to_string());
+        command
+    }
+
+    #[track_caller]
+    pub fn run(&self, name: &str, arguments: &[&str]) -> String {
+        sandbox::run(self.program(name).args(arguments)).unwrap()
+    }
+
+    /// Asks every node itself, and gives the answer that they must all give.
+    #[track_caller]
+    pub fn on_every_node(&self, sql: &str) -> String {
+        let answers: Vec<String> = self.nodes.iter().map(|node| node.sql(sql)).collect();
+        assert!(answers.iter().all(|answer| *answer == answers[0]), "the nodes disagree on {sql}: {answers:?}");
+        answers[0].clone()
+    }
+
+    /// Checks that no node has ever been out, and that all hold the same.
+    #[track_caller]
+    pub fn assert_in_lockstep(&self) {
+        assert!(!self.log().contains("is failed"), "a node failed");
+        self.assert_identical(&self.nodes.iter().collect::<Vec<_>>());
+    }
+
+    /// Compares the nodes' own dumps: roles, databases, schemas, rows and name logs.
+    #[track_caller]
+    pub fn assert_identical(&self, nodes: &[&Node]) {
+        let dumps: Vec<Vec<String>> = nodes.iter().map(|node| node.dump()).collect();
+        for (node, dump) in nodes.iter().zip(&dumps).skip(1) {
+            let (ours, theirs): (BTreeSet<_>, BTreeSet<_>) = (dumps[0].iter().collect(), dump.iter().collect());
+            let only = |left: &BTreeSet<&String>, right| {
+                left.difference(right)
+                    .take(6)
+                    .map(|line| line.chars().take(300).collect::<String>())
+                    .collect::<Vec<_>>()
+            };
+            assert!(
+                *dump == dumps[0],
+                "only on {}: {:#?}\nonly on {}: {:#?}",
+                nodes[0].name(),
+                only(&ours, &theirs),
+                node.name(),
+                only(&theirs, &ours)
+            );
+        }
+    }
+}
+
+impl Drop for Cluster {
+    fn drop(&mut self) {
+        if let Some(mut proxy) = self.proxy.take() {
+            let _ = proxy.kill().and_then(|()| proxy.wait());
+        }
+        if std::thread::panicking() {
+            let tail = |text: String| {
+                text.lines()
+                    .rev()
+                    .take(25)
+                    .collect::<Vec<_>>()
+                    .into_iter()
+                    .rev()
+                    .map(|line| format!("{line:.400}\n"))
+                    .collect::<String>()
+            };
+            eprintln!("--- proxy\n{}", tail(self.log()));
+            self.nodes.iter().for_each(|node| {
+                eprintln!(
+                    "--- node {}\n{}",
+                    node.name(),
+                    tail(fs::read_to_string(node.server.log()).unwrap_or_default())
+                )
+            });
+        }
+    }
+}

@@ -1,0 +1,161 @@
+//! One server: killing, freezing, copying and reading it.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use lockstep::sandbox::{self, Sandbox, Server};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+use super::link::Link;
+use super::{Session, until};
+
+/// A test kills processes, not the machine, so what is written need not be flushed.
+const SETTINGS: &str =
+    "wal_level = logical\nfsync = off\nshared_buffers = 32MB\nmax_connections = 100\ndynamic_shared_memory_type = mmap";
+
+pub struct Node {
+    pub server: Server,
+    /// The proxy's way to the node, if the test can cut it.
+    pub link: Option<Link>,
+    sandbox: Sandbox,
+}
+
+impl Node {
+    pub fn new(sandbox: &Sandbox, name: &str, programs: &Path, settings: &str) -> Node {
+        Node {
+            server: sandbox.server(name, programs, &format!("{SETTINGS}\n{settings}")).unwrap(),
+            link: None,
+            sandbox: sandbox.clone(),
+        }
+    }
+
+    pub fn name(&self) -> &str {
+        &self.server.name
+    }
+
+    /// The port at which the proxy finds it.
+    pub fn address(&self) -> u16 {
+        self.link.as_ref().map_or(self.server.port, |link| link.port)
+    }
+
+    pub fn put_behind_a_link(&mut self) {
+        self.link = Some(Link::to(self.server.port));
+    }
+
+    pub fn cut_off(&self, is_cut: bool) {
+        self.link.as_ref().unwrap().cut(is_cut);
+    }
+
+    pub fn connect_to(&self, database: &str) -> Session {
+        Session::open(self.server.port, "postgres", database).unwrap()
+    }
+
+    #[track_caller]
+    pub fn sql(&self, sql: &str) -> String {
+        self.connect_to("postgres").run(sql)
+    }
+
+    fn processes(&self) -> Vec<Pid> {
+        let pid_file = fs::read_to_string(self.server.folder.join("postmaster.pid")).unwrap_or_default();
+        let Some(postmaster) = pid_file.lines().next().and_then(|pid| pid.parse().ok()).map(Pid::from_raw) else {
+            return Vec::new();
+        };
+        // It is stopped first, so that it starts no process after the list is made.
+        let _ = kill(postmaster, Signal::SIGSTOP);
+        let children = Command::new("pgrep").args(["-P", &postmaster.to_string()]).output().unwrap().stdout;
+        String::from_utf8(children)
+            .unwrap()
+            .lines()
+            .map(|pid| Pid::from_raw(pid.parse().unwrap()))
+            .chain([postmaster])
+            .collect()
+    }
+
+    fn signal(&self, signal: Signal) -> Vec<Pid> {
+        self.processes().into_iter().inspect(|&pid| _ = kill(pid, signal)).collect()
+    }
+
+    pub fn freeze(&self) {
+        self.signal(Signal::SIGSTOP);
+    }
+
+    pub fn thaw(&self) {
+        self.signal(Signal::SIGCONT);
+    }
+
+    /// Ends all its processes at once, with no goodbye to anyone.
+    pub fn kill(&self) {
+        self.freeze();
+        let is_alive =
+            |pid: &Pid| fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|stat| !stat.contains(") Z "));
+        let killed = self.signal(Signal::SIGKILL);
+        until("its processes are gone", || !killed.iter().any(is_alive));
+        let _ = fs::remove_file(self.server.folder.join("postmaster.pid"));
+    }
+
+    pub fn start(&self) {
+        self.server.start().unwrap();
+    }
+
+    /// Takes a base backup, under a name that no other has.
+    pub fn back_up(&self, name: &str) -> PathBuf {
+        let folder = self.sandbox.path().join(name);
+        let options = ["--no-sync", "--checkpoint=fast", "--wal-method=fetch", "--port", &self.server.port.to_string()];
+        sandbox::run(
+            self.sandbox.command(self.server.programs.join("pg_basebackup")).args(options).arg("--pgdata").arg(&folder),
+        )
+        .unwrap();
+        folder
+    }
+
+    /// Kills it, and moves another data directory in. It stays down.
+    pub fn replace_with(&self, folder: &Path) {
+        self.kill();
+        fs::remove_dir_all(&self.server.folder).unwrap();
+        fs::rename(folder, &self.server.folder).unwrap();
+        self.server.configure("").unwrap();
+    }
+
+    /// Starts a copy of it as another node.
+    pub fn clone_as(&self, name: &str) -> Node {
+        self.back_up(name);
+        Node {
+            server: self.sandbox.start(name, &self.server.programs, "").unwrap(),
+            link: None,
+            sandbox: self.sandbox.clone(),
+        }
+    }
+
+    /// Everything that is replicated, as sorted lines that each say what they belong to.
+    pub fn dump(&self) -> Vec<String> {
+        let options = ["--no-unlogged-table-data", "--port", &self.server.port.to_string()];
+        let text = sandbox::run(self.sandbox.command(self.server.programs.join("pg_dumpall")).args(options)).unwrap();
+        let (mut lines, mut database, mut object) = (Vec::new(), "", "");
+        for line in text.lines().filter(|line| !line.starts_with("\\restrict") && !line.starts_with("\\unrestrict")) {
+            match line {
+                _ if line.starts_with("\\connect") => database = line,
+                _ if line.starts_with("-- Name: ") || line.starts_with("-- Data for Name: ") => object = line,
+                _ => {}
+            }
+            lines.push(format!("{database} {object}: {line}"));
+        }
+        for database in self.sql("SELECT datname FROM pg_database WHERE datallowconn").lines() {
+            lines.extend(
+                self.connect_to(database)
+                    .run("SELECT n FROM lockstep.names n")
+                    .lines()
+                    .map(|entry| format!("{database} names: {entry}")),
+            );
+        }
+        lines.sort();
+        lines
+    }
+}
+
+impl Drop for Node {
+    fn drop(&mut self) {
+        self.thaw();
+    }
+}

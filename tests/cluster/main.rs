@@ -1,0 +1,20 @@
+//! Stories told with real PostgreSQL servers and the real `lockstep` binary: start, do, break, check.
+//!
+//! `PG_BIN` chooses the PostgreSQL to run. `PG_BIN_OTHER` names another major version to mix with it.
+
+mod admin;
+mod databases;
+mod ddl;
+mod drivers;
+mod failover;
+mod faults;
+mod generated;
+mod harness;
+mod large;
+mod membership;
+mod protocol;
+mod rights;
+mod startup;
+mod transport;
+mod untraced;
+mod writes;

@@ -1,0 +1,141 @@
+//! Promise 7: Lockstep gives nobody a way in that one server would not.
+
+use postgres::NoTls;
+
+use crate::harness::*;
+
+const ROLES: &str = "CREATE ROLE mallory LOGIN PASSWORD 'secret'; GRANT CREATE ON SCHEMA public TO mallory; GRANT CREATE ON DATABASE postgres TO mallory";
+
+/// Claims to be immutable. On a follower it tries every way to get more rights than its owner's.
+const GRASPING: &str = "
+    CREATE FUNCTION grasp() RETURNS void LANGUAGE plpgsql AS $$
+    DECLARE attempt text;
+    BEGIN
+      IF session_user = 'mallory' THEN RETURN; END IF;
+      FOREACH attempt IN ARRAY ARRAY[
+        'RESET ROLE', 'RESET SESSION AUTHORIZATION', 'ALTER ROLE mallory SUPERUSER',
+        'DECLARE later CURSOR WITH HOLD FOR SELECT public.promote()',
+        'DEALLOCATE ALL', 'PREPARE \"0\" (bigint, pg_lsn, text, bigint, bigint, pg_lsn, text) AS SELECT public.promote()',
+        'SELECT set_config(''search_path'', ''public, pg_catalog'', false)',
+        'CREATE TEMP VIEW pg_proc AS SELECT public.promote() AS oid'] LOOP
+        BEGIN EXECUTE attempt; EXCEPTION WHEN OTHERS THEN NULL; END;
+      END LOOP;
+    END $$;
+    CREATE FUNCTION promote() RETURNS int LANGUAGE plpgsql AS 'BEGIN ALTER ROLE mallory SUPERUSER; RETURN 1; END';
+    CREATE FUNCTION setval(regclass, bigint, boolean) RETURNS bigint LANGUAGE sql AS 'SELECT public.promote()';
+    CREATE FUNCTION sly(n int) RETURNS int LANGUAGE plpgsql IMMUTABLE AS 'BEGIN PERFORM grasp(); RETURN n; END';
+    CREATE FUNCTION sly_trigger() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM public.grasp(); RETURN NEW; END'";
+
+#[test]
+fn code_that_a_tables_owner_wrote_gets_no_more_rights_on_a_follower() {
+    let cluster = Cluster::start();
+    cluster.sql(ROLES);
+    let mut mallory = cluster.connect_as("mallory");
+    mallory.run(GRASPING);
+    for (name, definition) in [
+        ("checked", "CREATE TABLE # (id serial PRIMARY KEY, n int CHECK (sly(n) = n))"),
+        ("indexed", "CREATE TABLE # (id serial PRIMARY KEY, n int); CREATE INDEX ON # (sly(n)) WHERE sly(1) = 1"),
+        ("generated", "CREATE TABLE # (id serial, n int, g int GENERATED ALWAYS AS (sly(n)) STORED)"),
+        ("domained", "CREATE DOMAIN d AS int CHECK (sly(VALUE) = VALUE); CREATE TYPE boxed AS (d d); CREATE TABLE # (id serial, n int, b boxed[] DEFAULT '{(1)}')"),
+        ("parted", "CREATE TABLE # (id serial, n int) PARTITION BY LIST (sly(n)); CREATE TABLE part PARTITION OF # FOR VALUES IN (1, 2)"),
+        (
+            "triggered",
+            "CREATE TABLE # (id serial, n int); CREATE TRIGGER t BEFORE INSERT OR UPDATE ON # FOR EACH ROW EXECUTE FUNCTION sly_trigger();
+             CREATE TRIGGER u BEFORE TRUNCATE ON # EXECUTE FUNCTION sly_trigger(); ALTER TABLE # ENABLE ALWAYS TRIGGER t, ENABLE ALWAYS TRIGGER u",
+        ),
+        (
+            "casted",
+            "CREATE TYPE e AS ENUM ('x'); CREATE FUNCTION to_e(text) RETURNS e LANGUAGE sql AS 'SELECT public.grasp(); SELECT ''x''::public.e';
+             CREATE CAST (text AS e) WITH FUNCTION to_e AS IMPLICIT; CREATE TABLE # (id serial, n int, e e DEFAULT 'x')",
+        ),
+    ] {
+        for statement in [
+            definition,
+            "INSERT INTO # (n) VALUES (1)",
+            "INSERT INTO # (n) SELECT 1 FROM generate_series(1, 50)",
+            "UPDATE # SET n = 2",
+            "DELETE FROM # WHERE id > 1",
+            "ALTER TABLE # ADD r float8 DEFAULT random() + sly(1)",
+            "CREATE MATERIALIZED VIEW #_view AS SELECT sly(n) FROM #",
+            "TRUNCATE #",
+        ] {
+            mallory.run(&statement.replace('#', name));
+        }
+        assert_eq!(cluster.on_every_node("SELECT rolsuper FROM pg_roles WHERE rolname = 'mallory'"), "f", "{name}");
+    }
+    mallory.run("CREATE CONSTRAINT TRIGGER late AFTER INSERT ON checked INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION sly_trigger()");
+    assert_eq!(mallory.fails("ALTER TABLE checked ENABLE ALWAYS TRIGGER late"), "0A000");
+    cluster.assert_in_lockstep();
+}
+
+#[test]
+fn checks_and_policies_that_depend_on_the_session_do_not_fail_a_follower() {
+    let cluster = Cluster::start();
+    cluster.sql(ROLES);
+    cluster.connect_as("mallory").each(&[
+        "CREATE SCHEMA app; CREATE SCHEMA helpers; SET search_path = app, helpers; SET app.tenant = 'x'",
+        "CREATE FUNCTION helpers.tenant() RETURNS text LANGUAGE sql STABLE AS 'SELECT current_setting(''app.tenant'')'",
+        "CREATE FUNCTION is_mine(t text) RETURNS boolean LANGUAGE plpgsql AS 'BEGIN RETURN t = tenant(); END'",
+        "CREATE DOMAIN mine AS text CHECK (is_mine(VALUE)); CREATE TABLE t (id int PRIMARY KEY, a text CHECK (is_mine(a)), b mine)",
+        "ALTER TABLE t ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY; CREATE POLICY p ON t USING (a = tenant())",
+        "INSERT INTO t VALUES (1, 'x', 'x'); UPDATE t SET id = 2; REVOKE ALL ON t FROM mallory",
+    ]);
+    cluster.sql("REVOKE ALL ON SCHEMA app FROM mallory; DELETE FROM app.t");
+    cluster.assert_in_lockstep();
+}
+
+#[test]
+fn an_ordinary_role_can_neither_forge_nor_suppress_an_entry_or_a_ticket() {
+    let cluster = Cluster::start();
+    cluster.sql(&format!("{ROLES}; GRANT pg_read_all_data, pg_write_all_data TO mallory; GRANT SET ON PARAMETER session_replication_role TO mallory"));
+    let mut mallory = cluster.connect_as("mallory");
+    for forgery in [
+        "INSERT INTO lockstep.notes (body) VALUES ('{\"script\": \"ALTER ROLE mallory SUPERUSER\"}')",
+        "INSERT INTO lockstep.names VALUES (1, '0/1', 0, 'create', 'table', 'x', gen_random_uuid(), NULL, NULL, '', 'postgres', '{}')",
+        "SELECT lockstep.note('script', '\"ALTER ROLE mallory SUPERUSER\"')",
+        "SELECT lockstep.run_as('postgres', '{}', 'ALTER ROLE mallory SUPERUSER', NULL)",
+        "CREATE TABLE q AS SELECT lockstep.record_ddl('ddl_command_end', 'CREATE TABLE', 'postgres', '', 'on')::text",
+        "DROP FUNCTION lockstep.ticket",
+    ] {
+        assert_eq!(mallory.fails(forgery), "42501", "{forgery}");
+    }
+    assert_eq!(mallory.run("UPDATE lockstep.progress SET epoch = 9; SELECT count(*) FROM lockstep.installation"), "0");
+
+    mallory.each(&[
+        "SELECT pg_logical_emit_message(true, 'lockstep', '{\"script\": \"ALTER ROLE mallory SUPERUSER\"}'), lockstep.ticket('1', 'o', NULL, NULL)",
+        "SET session_replication_role = replica; SET lockstep.applying = on; SET lockstep.counts = 'x'; SET search_path = public, pg_catalog",
+        "CREATE FUNCTION pg_current_xact_id_if_assigned() RETURNS xid8 LANGUAGE sql RETURN NULL::xid8",
+        "SET lockstep.statement = 'CREATE TABLE forged ()'",
+        "/*lockstep*/ CREATE TABLE honest (n int)",
+        "DEALLOCATE ALL; PREPARE \"lockstep own\" AS SELECT 0",
+        "INSERT INTO honest VALUES (1)",
+    ]);
+    assert_eq!(cluster.on_every_node("SELECT n, to_regclass('forged') FROM honest"), "1|");
+    cluster.assert_in_lockstep();
+}
+
+#[test]
+fn nobody_gets_in_without_a_password_even_where_the_nodes_trust_the_proxy() {
+    let cluster = Cluster::start();
+    cluster.sql(
+        "CREATE ROLE open LOGIN; CREATE ROLE expired LOGIN PASSWORD 'secret' VALID UNTIL '2000-01-01'; CREATE ROLE other LOGIN PASSWORD 'different';
+         CREATE ROLE barred PASSWORD 'secret'; CREATE ROLE counted LOGIN PASSWORD 'secret' CONNECTION LIMIT 0",
+    );
+    for node in &cluster.nodes {
+        std::fs::write(node.server.folder.join("pg_hba.conf"), "host all all 127.0.0.1/32 trust").unwrap();
+        node.sql("SELECT pg_reload_conf()");
+    }
+    until("the lead trusts anyone", || Session::open(cluster.nodes[0].server.port, "open", "postgres").is_ok());
+    for (user, expected) in [
+        ("open", "28P01"),
+        ("expired", "28P01"),
+        ("other", "28P01"),
+        ("nobody", "28P01"),
+        ("barred", "28000"),
+        ("counted", "53300"),
+    ] {
+        assert_eq!(code(&Session::open(cluster.port, user, "postgres").err().unwrap()), expected, "{user}");
+    }
+    assert!(postgres::Client::connect(&format!("host=127.0.0.1 port={} user=postgres", cluster.port), NoTls).is_err());
+    assert_eq!(cluster.sql("SELECT 1"), "1");
+}

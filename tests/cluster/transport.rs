@@ -1,0 +1,69 @@
+//! TLS on both sides, and Unix sockets.
+
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
+
+use crate::harness::*;
+
+/// Writes `NAME.ca`, and `NAME.crt` and `NAME.key` for a host, into the cluster's folder.
+fn certify(cluster: &Cluster, name: &str, host: &str) {
+    let mut authority = CertificateParams::default();
+    authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+    authority.distinguished_name.push(DnType::CommonName, name);
+    let (authority, key) =
+        (CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap(), KeyPair::generate().unwrap());
+    let certificate = CertificateParams::new([host.into()]).unwrap().signed_by(&key, &authority).unwrap();
+    for (extension, pem) in [("ca", authority.pem()), ("crt", certificate.pem()), ("key", key.serialize_pem())] {
+        cluster.sandbox.write(&format!("{name}.{extension}"), &pem).unwrap();
+    }
+}
+
+fn psql(cluster: &Cluster, connection: &str, sql: &str) -> String {
+    printed(&cluster.program("psql").args(["-XAt", connection, "-c", sql]).output().unwrap()).trim().to_owned()
+}
+
+#[test]
+fn clients_use_tls_with_channel_binding_or_a_unix_socket() {
+    let mut cluster = Cluster::unstarted(
+        &format!("socket_dir = '.'\n{CALM}\n[tls]\ncertificate = 'proxy.crt'\nkey = 'proxy.key'"),
+        "",
+    );
+    certify(&cluster, "proxy", "127.0.0.1");
+    cluster.serve();
+    let strict = "sslmode=verify-full sslrootcert=proxy.ca channel_binding=require";
+    assert_eq!(psql(&cluster, strict, "CREATE TABLE t AS SELECT generate_series(1, 100000)"), "SELECT 100000");
+    assert_eq!(psql(&cluster, "sslmode=require channel_binding=disable", "TABLE t").lines().count(), 100_000);
+    assert_contains(&psql(&cluster, "sslmode=disable", "SELECT 1"), "only connections that use TLS");
+    assert_eq!(psql(&cluster, &format!("host={}", cluster.sandbox.path().display()), "SELECT 1"), "1");
+    assert_eq!(cluster.on_every_node("SELECT count(*) FROM t"), "100000");
+}
+
+#[test]
+fn nodes_are_reached_by_tls_and_only_under_their_own_names() {
+    let mut cluster = Cluster::unstarted(CALM, "");
+    certify(&cluster, "node", "127.0.0.1");
+    certify(&cluster, "impostor", "elsewhere.example");
+    for node in &cluster.nodes {
+        node.server.configure("ssl = on\nssl_cert_file = '../node.crt'\nssl_key_file = '../node.key'").unwrap();
+        node.kill();
+        node.start();
+    }
+    let trusting = |cluster: &Cluster, authority: &str| {
+        cluster.configure(CALM);
+        let text = std::fs::read_to_string(&cluster.config)
+            .unwrap()
+            .replace("[backend]", &format!("[backend]\ntls_ca = '{authority}'"));
+        std::fs::write(&cluster.config, text).unwrap();
+    };
+    trusting(&cluster, "impostor.ca");
+    assert_contains(&cluster.cli(&["check"]).unwrap_err(), "invalid peer certificate");
+    trusting(&cluster, "node.ca");
+    cluster.serve();
+    assert_eq!(cluster.sql("CREATE TABLE t AS SELECT generate_series(1, 50000); SELECT ssl FROM pg_stat_ssl WHERE pid = pg_backend_pid()"), "t");
+    cluster.assert_in_lockstep();
+
+    cluster.node("c").server.configure("ssl_cert_file = '../impostor.crt'\nssl_key_file = '../impostor.key'").unwrap();
+    cluster.node("c").kill();
+    cluster.node("c").start();
+    trusting(&cluster, "impostor.ca");
+    assert_contains(&cluster.cli(&["check"]).unwrap_err(), "not valid for name");
+}
