@@ -55,8 +55,9 @@ pub fn programs() -> anyhow::Result<PathBuf> {
         .collect();
     debian.sort();
     let path = std::env::var_os("PATH").unwrap_or_default();
-    let found =
-        std::env::split_paths(&path).chain(debian.into_iter().rev()).find(|folder| folder.join("initdb").exists());
+    let found = std::env::split_paths(&path)
+        .chain(debian.into_iter().rev())
+        .find_map(|folder| Some(folder.join("initdb").canonicalize().ok()?.parent()?.into()));
     found.context("cannot find initdb: install PostgreSQL 15 to 18, or set PG_BIN to the folder that has it")
 }
 
@@ -113,7 +114,7 @@ impl Sandbox {
     /// A program that runs as the servers' user, logs in as `postgres`, and does not get the terminal's Ctrl-C.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(program);
-        command.current_dir(self.path()).stdin(Stdio::null()).process_group(0);
+        command.env("HOME", self.path()).current_dir(self.path()).stdin(Stdio::null()).process_group(0);
         command.envs([
             ("PGHOST", "127.0.0.1"),
             ("PGUSER", "postgres"),

@@ -97,7 +97,7 @@ impl Target {
 
         let pipeline = self.begin(stamp).await?;
         if !own {
-            let mut writer = Writer { pipeline, rows: Rows::default(), journal: stamp.journal };
+            let mut writer = Writer { pipeline, rows: Rows::default(), journal: stamp.journal, has_muted: false };
             for record in &records {
                 writer.record(record).await?;
             }
@@ -183,6 +183,7 @@ struct Writer<'a> {
     pipeline: &'a mut Pipeline,
     rows: Rows,
     journal: &'a Journal,
+    has_muted: bool,
 }
 
 impl Writer<'_> {
@@ -217,7 +218,10 @@ impl Writer<'_> {
                 Change::Operation(number) => {
                     self.operation(record.operations.get(number).ok_or(UNDESCRIBED)?, &mut done[number])?
                 }
-                Change::Script(sql) => self.pipeline.once(wire::utf8(&sql)?, &[], Expect::Anything),
+                Change::Script(sql) => {
+                    self.mute(true);
+                    self.pipeline.once(wire::utf8(&sql)?, &[], Expect::Anything);
+                }
             }
             self.pipeline.keep_bounded().await?;
         }
@@ -229,6 +233,7 @@ impl Writer<'_> {
             return Ok(());
         }
         self.rows.flush(self.pipeline)?;
+        self.mute(true);
         let role = operation.role.as_deref().unwrap_or_default();
         let mut settings = operation.settings.clone();
         settings.insert("enable_seqscan".into(), "on".into());
@@ -249,8 +254,16 @@ impl Writer<'_> {
         Ok(())
     }
 
+    fn mute(&mut self, muted: bool) {
+        self.has_muted = muted;
+        self.pipeline.once("SELECT lockstep.mute_event_triggers($1)", &[&muted.to_string()], Expect::Anything);
+    }
+
     async fn finish(mut self, sequences: impl Iterator<Item = &Sequence>) -> Result<()> {
         self.rows.flush(self.pipeline)?;
+        if self.has_muted {
+            self.mute(false);
+        }
         let newest: BTreeMap<&str, &Sequence> = sequences.map(|sequence| (sequence.name.as_str(), sequence)).collect();
         for Sequence { name, value, called } in newest.into_values() {
             let values = [name, &value.to_string(), &called.to_string()];

@@ -7,7 +7,6 @@ use base64::engine::general_purpose::STANDARD as BASE64;
 use bytes::{Bytes, BytesMut};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::Broken;
 use super::copy_text::CopyText;
 use super::note::{self, Note, SequenceState, Statements};
 use crate::journal::change::{self, Change, RowChange, Table, tag};
@@ -101,7 +100,7 @@ impl Assembler {
         self.current.is_some()
     }
 
-    pub fn handle(&mut self, message: Bytes) -> Result<Option<Commit>, Broken> {
+    pub fn handle(&mut self, message: Bytes) -> Result<Option<Commit>, Malformed> {
         let mut fields = Fields(&message);
         match fields.u8()? {
             b'B' => {
@@ -118,7 +117,7 @@ impl Assembler {
             b'A' => match (fields.u32()?, fields.u32()?) {
                 (xid, aborted) if xid == aborted => drop(self.open.remove(&xid)),
                 (xid, aborted) => {
-                    self.open.get_mut(&xid).map_or(Ok(()), |transaction| transaction.roll_back(aborted))?
+                    self.open.get_mut(&xid).into_iter().for_each(|transaction| transaction.roll_back(aborted))
                 }
             },
             // A message outside any transaction is nothing of ours.
@@ -128,7 +127,7 @@ impl Assembler {
         Ok(None)
     }
 
-    fn change(&mut self, kind: u8, mut fields: Fields, message: &Bytes) -> Result<(), Broken> {
+    fn change(&mut self, kind: u8, mut fields: Fields, message: &Bytes) -> Result<(), Malformed> {
         let (xid, streamed) = self.current.ok_or(OUT_OF_PLACE)?;
         let transaction = self.open.entry(xid).or_insert_with(|| Transaction::new(self.journal.spool()));
         if streamed {
@@ -144,8 +143,8 @@ impl Assembler {
                 let relation = relation(&mut fields.clone())?;
                 match relation.purpose {
                     Purpose::Replicated => {
-                        transaction.describe(relation.table.id, &relation.encoded)?;
-                        transaction.push(kind, fields.0)?;
+                        transaction.describe(relation.table.id, &relation.encoded);
+                        transaction.spool.push(kind, fields.0);
                     }
                     Purpose::Notes if kind == tag::INSERT => transaction.note(message.slice_ref(fields.0))?,
                     _ => {}
@@ -161,7 +160,7 @@ impl Assembler {
                     .map(|relation| &relation.table)
                     .collect();
                 if !tables.is_empty() {
-                    transaction.operation(note::truncate(&tables))?;
+                    transaction.operation(note::truncate(&tables));
                 }
             }
             b'M' => {
@@ -175,7 +174,7 @@ impl Assembler {
         Ok(())
     }
 
-    fn commit(&mut self, xid: u32, mut fields: Fields) -> Result<Option<Commit>, Broken> {
+    fn commit(&mut self, xid: u32, mut fields: Fields) -> Result<Option<Commit>, Malformed> {
         fields.bytes(9)?;
         let (end, committed_at) = (Lsn(fields.u64()?), fields.u64()? as i64);
         let Some(transaction) = self.open.remove(&xid) else { return Ok(None) };
@@ -236,10 +235,6 @@ impl Transaction {
         }
     }
 
-    fn push(&mut self, tag: u8, payload: &[u8]) -> Result<(), Broken> {
-        self.spool.push(tag, payload).map_err(Broken::Journal)
-    }
-
     fn enter(&mut self, subtransaction: u32) {
         if self.subtransactions.insert(subtransaction) {
             self.savepoints.push(Savepoint {
@@ -251,7 +246,7 @@ impl Transaction {
         }
     }
 
-    fn roll_back(&mut self, subtransaction: u32) -> Result<(), Broken> {
+    fn roll_back(&mut self, subtransaction: u32) {
         // What began after it is inside it, and goes with it.
         while self.subtransactions.contains(&subtransaction)
             && let Some(savepoint) = self.savepoints.pop()
@@ -259,32 +254,30 @@ impl Transaction {
             self.subtransactions.remove(&savepoint.subtransaction);
             self.operations.truncate(savepoint.operations);
             self.sequences.truncate(savepoint.sequences);
-            self.spool.roll_back(savepoint.mark).map_err(Broken::Journal)?;
+            self.spool.roll_back(savepoint.mark);
         }
         self.described.clear();
         self.statements = Statements::default();
-        Ok(())
     }
 
-    fn describe(&mut self, id: u32, encoded: &Bytes) -> Result<(), Broken> {
-        if self.described.get(&id) == Some(encoded) {
-            return Ok(());
+    fn describe(&mut self, id: u32, encoded: &Bytes) {
+        if self.described.get(&id) != Some(encoded) {
+            self.described.insert(id, encoded.clone());
+            self.spool.push(tag::TABLE, encoded);
         }
-        self.described.insert(id, encoded.clone());
-        self.push(tag::TABLE, encoded)
     }
 
-    fn operation(&mut self, operation: Operation) -> Result<(), Broken> {
+    fn operation(&mut self, operation: Operation) {
         // The same description can mean a changed table from here on.
         self.described.clear();
         self.operations.push(operation);
-        self.push(tag::OPERATION, &(self.operations.len() as u32 - 1).to_be_bytes())
+        self.spool.push(tag::OPERATION, &(self.operations.len() as u32 - 1).to_be_bytes());
     }
 
-    fn note(&mut self, insert: Bytes) -> Result<(), Broken> {
+    fn note(&mut self, insert: Bytes) -> Result<(), Malformed> {
         const UNREADABLE: Malformed = Malformed("a note that cannot be read");
         let Change::Row(_, RowChange::Insert(row)) = Change::parse(tag::INSERT, insert)? else {
-            return Err(UNREADABLE.into());
+            return Err(UNREADABLE);
         };
         let text = row.get(NOTE_COLUMN).and_then(change::Value::text).ok_or(UNREADABLE)?;
         match serde_json::from_slice(text).map_err(|_| UNREADABLE)? {
@@ -292,16 +285,16 @@ impl Transaction {
                 let stamp = stamp.parse().map_err(|_| UNREADABLE)?;
                 self.sequences.extend(states.into_iter().map(|state| (stamp, state)));
             }
-            Note::Script(sql) => self.push(tag::SCRIPT, sql.as_bytes())?,
-            Note::State(state) => self.operation(state.into())?,
+            Note::Script(sql) => self.spool.push(tag::SCRIPT, sql.as_bytes()),
+            Note::State(state) => self.operation(state.into()),
             Note::Ddl(ddl) => {
                 if let Some(operation) = self.statements.operation(*ddl)? {
                     self.changes_schema = true;
-                    self.operation(operation)?;
+                    self.operation(operation);
                 }
             }
             Note::Reload(table) => {
-                self.describe(table.id, &table.encode())?;
+                self.describe(table.id, &table.encode());
                 self.reload = Some((table.id, CopyText::new(table.columns.len())));
             }
             Note::Rows(piece) => {
@@ -310,7 +303,7 @@ impl Transaction {
                 for row in text.feed(&BASE64.decode(piece).map_err(|_| UNREADABLE)?) {
                     payload.clear();
                     change::insert_payload(&mut payload, *table, &row);
-                    self.spool.push(tag::INSERT, &payload).map_err(Broken::Journal)?;
+                    self.spool.push(tag::INSERT, &payload);
                 }
             }
         }

@@ -32,21 +32,6 @@ pub enum Event {
     Reached(Lsn),
 }
 
-/// What ends a stream.
-#[derive(Debug, thiserror::Error)]
-pub enum Broken {
-    #[error(transparent)]
-    Node(#[from] Error),
-    #[error("cannot write to the journal: {0}")]
-    Journal(std::io::Error),
-}
-
-impl From<wire::Malformed> for Broken {
-    fn from(cause: wire::Malformed) -> Broken {
-        Broken::Node(cause.into())
-    }
-}
-
 pub struct Stream {
     connection: Connection,
     assembler: Assembler,
@@ -85,7 +70,7 @@ impl Stream {
     }
 
     /// The next event among the bytes that have arrived.
-    pub fn event(&mut self) -> Result<Option<Event>, Broken> {
+    pub fn event(&mut self) -> Result<Option<Event>> {
         let input = &mut self.connection.socket.input;
         while let Some(header) = Header::peek(input)?.filter(|header| header.length <= input.len()) {
             let mut body = input.split_to(header.length).freeze();
@@ -100,7 +85,7 @@ impl Stream {
                 (b'd', Some(b'k')) if !self.assembler.is_busy() => {
                     return Ok(Some(Event::Reached(Lsn(Fields(&body[1..]).u64()?))));
                 }
-                (b'E', _) => return Err(Error::Server(Report::from_body(&body)).into()),
+                (b'E', _) => return Err(Error::Server(Report::from_body(&body))),
                 _ => {}
             }
         }

@@ -10,11 +10,11 @@ use futures_util::future::try_join_all;
 
 use super::members::Tenure;
 use crate::apply::{self, Error};
-use crate::capture::{Broken, Event, Stream};
+use crate::capture::{Event, Stream};
 use crate::journal::record::Heads;
 use crate::journal::{Cursor, Journal};
-use crate::node::Node;
 use crate::node::progress::Progress;
+use crate::node::{self, Node};
 use crate::position::Position;
 
 /// Fails if the node lacks a commit of its own tenure. If that tenure is over, it also fails if
@@ -39,7 +39,7 @@ pub async fn audit(
             Ok((false, _)) if last > progress.position => Err(format!("its database \"{database}\" lacks commits that it once had, up to {last}: it was restored or rewound")),
             Ok((_, extra @ 1..)) if is_over => Err(format!("its database \"{database}\" has {extra} commits that were never acknowledged and that no other node has")),
             Ok(_) => Ok(()),
-            Err(Broken::Node(error)) if error.is_disconnect() => return Err(error.into()),
+            Err(error) if error.is_disconnect() => return Err(error.into()),
             Err(error) => Err(format!("it has led, and what it committed in \"{database}\" cannot be read: {error}")),
         }
         .map_err(Error::Diverged)
@@ -74,7 +74,7 @@ async fn read_slot(
     journal: &Arc<Journal>,
     last: Position,
     led: &Progress,
-) -> Result<(bool, usize), Broken> {
+) -> node::Result<(bool, usize)> {
     let known = last.lsn_since(led.tenure_epoch);
     let mut stream = Stream::open(node, database, journal).await?;
     let (mut found, mut extra) = (false, 0);

@@ -47,12 +47,13 @@ impl Cluster {
     pub fn nodes(&self) -> Vec<NodeStatus> {
         let (members, waiting, last) =
             (self.roster.current(), self.waiting.lock().clone(), self.commits.journal.last());
+        let lead = self.current_lead();
         let status = |member: &Member| NodeStatus {
             name: member.name().into(),
             host: member.address.host.clone(),
             port: member.address.port.get(),
             state: member.state,
-            lead: member.name() == members.lead && member.state == State::Active,
+            lead: lead.as_ref().is_some_and(|lead| lead.node.name() == member.name()),
             epoch: members.epoch,
             behind: self
                 .roster

@@ -15,6 +15,7 @@ use tokio_util::sync::CancellationToken;
 use super::commits::{Arrival, Commits, Token};
 use super::feed::Control;
 use super::lead::Lead;
+use crate::journal::Blockage;
 use crate::node::catalog::{self, Types};
 use crate::node::{self, Lazy, Node, slots};
 use crate::sql::effects::Catalog;
@@ -34,6 +35,8 @@ pub struct Database {
     pub(super) node: Node,
     pub(super) commits: Arc<Commits>,
     pub(super) control: watch::Sender<Control>,
+    /// Held while one of its commits does not fit on the journal's disk.
+    pub(super) blockage: watch::Sender<Option<Blockage>>,
     /// It was dropped or renamed, or its lead has stopped.
     pub(super) closed: CancellationToken,
     /// A transaction id that is older than any assigned from now on.
@@ -107,6 +110,7 @@ impl Database {
             node: lead.node.clone(),
             commits: lead.commits.clone(),
             control: watch::Sender::default(),
+            blockage: watch::Sender::default(),
             closed: lead.stopped.child_token(),
             horizon: AtomicU32::new(row.parse(1)?),
             first_horizon: row.parse(1)?,
@@ -136,10 +140,15 @@ impl Database {
         self.horizon.load(Ordering::Relaxed)
     }
 
-    /// Runs `work` unless the database is closed first.
+    /// Runs `work` unless the database is closed first, or its commits cannot be journaled.
     pub async fn while_open<T>(&self, work: impl Future<Output = node::Result<T>>) -> node::Result<T> {
-        let closed = || node::Error::Unfit(format!("the database \"{}\" is gone", self.name));
-        self.closed.run_until_cancelled(work).await.ok_or_else(closed)?
+        let mut blockage = self.blockage.subscribe();
+        tokio::select! {
+            biased;
+            outcome = work => outcome,
+            () = self.closed.cancelled() => Err(node::Error::Unfit(format!("the database \"{}\" is gone", self.name))),
+            _ = blockage.wait_for(Option::is_some) => Err(node::Error::Unfit("the disk of Lockstep's journal is full".into())),
+        }
     }
 
     /// Waits until everything that has committed in this database is written to the journal.

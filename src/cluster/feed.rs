@@ -13,8 +13,9 @@ use tokio::time::{Instant, MissedTickBehavior, sleep, timeout};
 use super::commits::Arrival;
 use super::database::Database;
 use super::lead::Lead;
-use crate::capture::{Broken, Commit, Event, Stream};
+use crate::capture::{Commit, Event, Stream};
 use crate::journal::record::Record;
+use crate::node;
 use crate::position::{Index, Lsn, Position};
 
 const CONFIRM_INTERVAL: Duration = Duration::from_millis(250);
@@ -58,6 +59,15 @@ impl Control {
     }
 }
 
+/// What ends a stream.
+#[derive(Debug, thiserror::Error)]
+enum Broken {
+    #[error(transparent)]
+    Node(#[from] node::Error),
+    #[error(transparent)]
+    Journal(std::io::Error),
+}
+
 pub async fn run(lead: Arc<Lead>, database: Arc<Database>) {
     let head = lead.commits.journal.heads().1.get(&database.name).copied().unwrap_or_default();
     let mut control = database.control.subscribe();
@@ -81,7 +91,12 @@ pub async fn run(lead: Arc<Lead>, database: Arc<Database>) {
             }
             Err(_) if database.is_suspended() => {}
             Err(Broken::Journal(error)) => {
-                tracing::error!("commits in \"{}\" wait until the journal can be written: {error}", database.name);
+                if database.blockage.send_replace(Some(lead.commits.journal.block())).is_none() {
+                    tracing::error!(
+                        "\"{}\" cannot be used until there is room in the data folder: {error}",
+                        database.name
+                    );
+                }
                 sleep(20 * RETRY_PAUSE).await;
             }
             Err(Broken::Node(error)) => {
@@ -193,6 +208,7 @@ impl Feed<'_> {
                 ..record
             };
             let record = commits.journal.append(record, spool).map_err(Broken::Journal)?;
+            self.database.blockage.send_if_modified(|blockage| blockage.take().is_some());
             (self.journaled, self.last_index, heavy) = (end, record.index, record.is_heavy());
             if changes_schema {
                 self.database.outdate_catalog();

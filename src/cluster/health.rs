@@ -15,13 +15,13 @@ const PING_INTERVAL: Duration = Duration::from_millis(200);
 const WRITE_INTERVAL: Duration = Duration::from_secs(1);
 /// A write may take this many times as long as a ping before the node counts as unwritable.
 const WRITE_PATIENCE: u32 = 10;
-/// Needs new blocks in the data folder, and a flush of the log.
+/// Needs new blocks beside the tables, in a file that backups skip, and a flush of the log.
 const WRITE: &str = "DO $$ BEGIN
-    IF (SELECT boot.setting::boolean FROM pg_file_settings boot WHERE name = 'default_transaction_read_only' AND applied) THEN
+    IF (SELECT setting::boolean FROM pg_file_settings WHERE name = 'default_transaction_read_only' AND applied) THEN
       RAISE read_only_sql_transaction USING MESSAGE = 'default_transaction_read_only is on';
     END IF;
-    CREATE TEMP TABLE IF NOT EXISTS probe (filling char(1000)) ON COMMIT DELETE ROWS;
-    INSERT INTO probe SELECT '' FROM generate_series(1, 32);
+    EXECUTE format('COPY (SELECT repeat(''x'', 32768)) TO %1$L; COPY (SELECT WHERE false) TO %1$L',
+                   current_setting('data_directory') || '/base/pgsql_tmp_lockstep');
     PERFORM pg_logical_emit_message(true, 'lockstep', '');
   END $$";
 

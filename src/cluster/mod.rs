@@ -163,7 +163,7 @@ impl Cluster {
                 _ => {}
             }
             was_well = outcome.is_ok();
-            tokio::time::sleep(MAINTENANCE_INTERVAL).await;
+            let _ = tokio::time::timeout(MAINTENANCE_INTERVAL, self.commits.journal.rolled.notified()).await;
         }
     }
 }

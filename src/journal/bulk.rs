@@ -4,13 +4,13 @@
 use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use bytes::{Bytes, BytesMut};
 
 use super::change::Change;
 use super::record::{Body, Record};
-use super::{Error, block};
+use super::{Blockage, Error, block};
 use crate::position::Index;
 
 const MAGIC: &[u8; 8] = b"LSTPBULK";
@@ -32,6 +32,9 @@ pub struct Spool {
     file: Option<(Arc<File>, tempfile::TempPath)>,
     /// Where the block in memory will go.
     offset: u64,
+    blockages: Weak<()>,
+    /// The disk had no room for it. It has let its file go, and writes are refused until it ends.
+    overflow: Option<(io::Error, Option<Blockage>)>,
 }
 
 /// A point that a spool can be rolled back to.
@@ -42,24 +45,45 @@ pub struct Mark {
 }
 
 impl Spool {
-    pub(super) fn new(folder: Arc<Path>) -> Spool {
-        Spool { folder, block: BytesMut::new(), file: None, offset: block::PREAMBLE_LENGTH }
+    pub(super) fn new(folder: Arc<Path>, blockages: Weak<()>) -> Spool {
+        Spool { folder, block: BytesMut::new(), file: None, offset: block::PREAMBLE_LENGTH, blockages, overflow: None }
     }
 
     pub fn is_empty(&self) -> bool {
-        self.block.is_empty() && self.offset == block::PREAMBLE_LENGTH
+        self.block.is_empty() && self.offset == block::PREAMBLE_LENGTH && self.overflow.is_none()
     }
 
-    pub fn push(&mut self, tag: u8, payload: &[u8]) -> io::Result<()> {
-        Change::put(&mut self.block, tag, payload);
-        if self.block.len() >= BLOCK_LENGTH { self.spill() } else { Ok(()) }
+    /// A failure shows only if the transaction commits. Until then other commits go on.
+    pub fn push(&mut self, tag: u8, payload: &[u8]) {
+        if self.overflow.is_none() {
+            Change::put(&mut self.block, tag, payload);
+        }
+        if self.block.len() >= BLOCK_LENGTH
+            && let Err(error) = self.spill()
+        {
+            self.give_up(error);
+        }
+    }
+
+    fn give_up(&mut self, error: io::Error) {
+        (self.block, self.file, self.overflow) = (BytesMut::new(), None, Some((error, self.blockages.upgrade())));
+    }
+
+    pub(super) fn held_length(&self) -> usize {
+        self.block.len()
     }
 
     pub fn mark(&self) -> Mark {
         Mark { offset: self.offset, within: self.block.len() }
     }
 
-    pub fn roll_back(&mut self, mark: Mark) -> io::Result<()> {
+    pub fn roll_back(&mut self, mark: Mark) {
+        if let Err(error) = self.truncate(mark) {
+            self.give_up(error);
+        }
+    }
+
+    fn truncate(&mut self, mark: Mark) -> io::Result<()> {
         if let Some((file, _)) = self.file.as_ref().filter(|_| mark.offset < self.offset) {
             let block = block::read(file, &mut { mark.offset }, self.offset)?;
             self.block = block.ok_or_else(|| io::Error::other("a spool file was damaged"))?.into();
@@ -95,6 +119,9 @@ impl Spool {
 
     /// Becomes the body of the record at `index`. A file, if there is one, has yet to be flushed.
     pub(super) fn finish(mut self, index: Index) -> io::Result<(Body, Option<Arc<File>>)> {
+        if let Some((error, _)) = self.overflow {
+            return Err(error);
+        }
         if self.file.is_some() && !self.block.is_empty() {
             self.spill()?;
         }

@@ -25,7 +25,7 @@ pub use bulk::{Changes, Mark, Spool};
 pub use cursor::Cursor;
 use parking_lot::{Condvar, Mutex};
 use record::{Body, Heads, Record};
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 
 use crate::position::Index;
 use crate::wire::Malformed;
@@ -60,8 +60,14 @@ pub struct Journal {
     state: Mutex<State>,
     unflushed: Condvar,
     written: watch::Sender<Index>,
-    full: AtomicBool,
+    /// Signalled when the spare segment has been taken.
+    pub rolled: Notify,
+    lacks_spare: AtomicBool,
+    blockages: Arc<()>,
 }
+
+/// The journal counts as full for as long as one of these is held.
+pub type Blockage = Arc<()>;
 
 struct State {
     file: Arc<File>,
@@ -136,7 +142,9 @@ impl Journal {
             state: Mutex::new(state),
             unflushed: Condvar::new(),
             written: watch::Sender::new(last),
-            full: AtomicBool::new(false),
+            rolled: Notify::new(),
+            lacks_spare: AtomicBool::new(false),
+            blockages: Arc::default(),
         })
     }
 
@@ -160,13 +168,17 @@ impl Journal {
         self.state.lock().segments.values().sum()
     }
 
-    /// Whether the disk has no room for the next segment, so that writes should stop.
+    /// Whether the disk has no room for the next segment or for a transaction, so that writes should stop.
     pub fn is_full(&self) -> bool {
-        self.full.load(Ordering::Relaxed)
+        self.lacks_spare.load(Ordering::Relaxed) || Arc::strong_count(&self.blockages) > 1
+    }
+
+    pub fn block(&self) -> Blockage {
+        self.blockages.clone()
     }
 
     pub fn spool(&self) -> Spool {
-        Spool::new(self.folder.clone())
+        Spool::new(self.folder.clone(), Arc::downgrade(&self.blockages))
     }
 
     pub fn changes(&self, record: &Record) -> Result<Changes, Error> {
@@ -178,11 +190,9 @@ impl Journal {
     pub fn append(&self, mut record: Record, spool: Spool) -> io::Result<Arc<Record>> {
         let mut guard = self.state.lock();
         let state = &mut *guard;
-        if state
-            .segments
-            .last_key_value()
-            .is_some_and(|(&first, &size)| size >= self.segment_length && first <= state.last)
-        {
+        // A record that stays within the zeros needs no free space.
+        let room = self.segment_length.saturating_sub((record.size() + spool.held_length()) as u64);
+        if state.segments.last_key_value().is_some_and(|(&first, &size)| size > room && first <= state.last) {
             self.roll(state, state.heads.clone())?;
         }
         record.index = state.last + 1;
@@ -221,7 +231,12 @@ impl Journal {
         self.flush_or_exit(&state.file, &std::mem::take(&mut state.unflushed_bulk));
         state.file.set_len(state.offset)?;
         let header = segment::Header { journal: self.id.clone(), first: state.last + 1, heads };
+        let had_spare = state.spare.is_some();
         let (file, offset) = start_segment(&self.folder, state.spare.take(), &header)?;
+        if !had_spare {
+            let _ = segment::preallocate(&file, offset..self.segment_length);
+        }
+        self.rolled.notify_one();
         state.segments.insert(header.first, offset);
         (state.file, state.offset, state.heads) = (Arc::new(file), offset, header.heads);
         Ok(())
@@ -285,7 +300,7 @@ impl Journal {
         let path = self.folder.join(SPARE);
         let spare =
             block::create(&path).and_then(|file| segment::preallocate(&file, 0..self.segment_length).map(|()| file));
-        self.full.store(spare.is_err(), Ordering::Relaxed);
+        self.lacks_spare.store(spare.is_err(), Ordering::Relaxed);
         match spare {
             Ok(file) => self.state.lock().spare = Some(file),
             // The commits that are under way need what room is left.

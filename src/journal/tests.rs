@@ -16,7 +16,7 @@ fn open(folder: &Path) -> Arc<Journal> {
 
 fn append(journal: &Journal, scripts: usize, length: usize) -> Arc<Record> {
     let mut spool = journal.spool();
-    (0..scripts).for_each(|_| spool.push(tag::SCRIPT, &vec![b'x'; length]).unwrap());
+    (0..scripts).for_each(|_| spool.push(tag::SCRIPT, &vec![b'x'; length]));
     let position = Position { epoch: 1, lsn: Lsn(journal.last() + 1) };
     journal.append(Record { database: "d".into(), position, ..Record::default() }, spool).unwrap()
 }
@@ -118,11 +118,11 @@ fn a_spool_rolls_back_into_the_middle_of_a_block_on_disk() {
     let folder = tempfile::tempdir().unwrap();
     let journal = open(folder.path());
     let mut spool = journal.spool();
-    spool.push(tag::SCRIPT, b"kept").unwrap();
+    spool.push(tag::SCRIPT, b"kept");
     let mark = spool.mark();
-    (0..900).for_each(|_| spool.push(tag::SCRIPT, &[0; 1000]).unwrap());
-    spool.roll_back(mark).unwrap();
-    spool.push(tag::SCRIPT, b"too").unwrap();
+    (0..900).for_each(|_| spool.push(tag::SCRIPT, &[0; 1000]));
+    spool.roll_back(mark);
+    spool.push(tag::SCRIPT, b"too");
     let mut changes = journal.changes(&journal.append(Record::default(), spool).unwrap()).unwrap();
     let all: Vec<_> = std::iter::from_fn(|| changes.take().unwrap()).collect();
     assert_eq!(all, [Change::Script("kept".into()), Change::Script("too".into())]);

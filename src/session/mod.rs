@@ -99,6 +99,8 @@ impl Server {
 
     /// Ends every session, with a word to its client if that takes it in time.
     pub async fn stop(&self) {
+        // Some drivers drop a reply if the farewell comes in the same read.
+        tokio::time::sleep(Duration::from_millis(100)).await;
         self.stopping.cancel();
         self.sessions.close();
         let _ = tokio::time::timeout(Duration::from_secs(1), self.sessions.wait()).await;

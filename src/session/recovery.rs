@@ -10,7 +10,7 @@ use bytes::{BufMut, Bytes, BytesMut};
 use super::driver::{Link, Session, parameter_statuses};
 use super::login::{Refused, with_lead};
 use super::relay::{Pipes, Relay, Step};
-use crate::cluster::{Arrival, Known, Lead, Ticket};
+use crate::cluster::{Arrival, Flight, Known, Lead};
 use crate::node;
 use crate::wire::backend::{Report, code};
 use crate::wire::{self, FRAME_LENGTH_MAX, frontend};
@@ -31,6 +31,8 @@ enum Outcome {
     /// There was none, or it is on no node that will serve.
     NotCommitted,
     Unknown(String),
+    /// There was none, but what the transaction read may not be safe.
+    Unconfirmed(String),
 }
 
 impl Session<'_> {
@@ -54,7 +56,7 @@ impl Session<'_> {
         let is_over = match &outcome {
             Outcome::Committed(_) => farewell.is_none() && self.relay.complete_commit(&mut self.client.output),
             Outcome::NotCommitted => !self.relay.in_transaction(),
-            Outcome::Unknown(_) => false,
+            Outcome::Unknown(_) | Outcome::Unconfirmed(_) => false,
         };
         self.relay.retract(&mut self.client.output);
         if let Some(report) = farewell {
@@ -73,6 +75,10 @@ impl Session<'_> {
                 .with(b'H', "Run it again."),
             ),
             Outcome::Committed(_) => Some(unknown(false, "the commit succeeded, but its reply was lost with the lead")),
+            Outcome::Unconfirmed(reason) => Some(Report::error(
+                code::INSUFFICIENT_RESOURCES,
+                format!("the transaction may have seen a commit that is not safe yet: {reason}"),
+            )),
             Outcome::Unknown(reason) => Some(unknown(false, &reason)),
         };
         let Some(error) = error else { return self.resume_idle().await };
@@ -91,8 +97,14 @@ impl Session<'_> {
     }
 
     async fn outcome(&mut self, old: &Arc<Lead>, pid: u32, trouble: Option<String>) -> Result<Outcome, Refused> {
-        if !self.relay.is_committing() && trouble.is_none() {
-            return Ok(Outcome::NotCommitted);
+        match (trouble, self.relay.is_committing()) {
+            (None, false) => return Ok(Outcome::NotCommitted),
+            (Some(reason), false) => return Ok(Outcome::Unconfirmed(reason)),
+            (Some(reason), true) => {
+                self.flight.take().into_iter().for_each(Flight::abandon);
+                return Ok(Outcome::Unknown(reason));
+            }
+            (None, true) => {}
         }
         // Another lead exists only once the old one's streams are cut, so the journal is final.
         // On the same server, the backend has to be gone and a fence through.
@@ -108,18 +120,17 @@ impl Session<'_> {
             Ok(Some(arrival))
         };
         let concluded = with_lead(self.server, self.server.cluster.config.timeouts.failover, conclude).await;
-        let fence = concluded.map_err(|_| unknown(true, "no node can lead"))?;
+        let fence = concluded.map_err(|report| unknown(true, &report.to_string()))?;
         self.flight = None;
 
         let arrived = self.tickets.iter().rposition(|ticket| ticket.arrived().is_some());
-        let outcome = match (trouble, arrived.and_then(|at| Ticket::arrived(&self.tickets[at]))) {
-            (Some(reason), _) => return Ok(Outcome::Unknown(reason)),
+        let outcome = match arrived.and_then(|at| self.tickets[at].arrived()) {
             _ if uncovered => Outcome::Unknown("the lead was lost during a statement that commits by itself".into()),
-            (_, Some(_)) if arrived != Some(self.tickets.len() - 1) => {
+            Some(_) if arrived != Some(self.tickets.len() - 1) => {
                 Outcome::Unknown("the lead was lost between the commits of one query".into())
             }
-            (_, Some(arrival)) => Outcome::Committed(arrival),
-            (_, None) => return Ok(Outcome::NotCommitted),
+            Some(arrival) => Outcome::Committed(arrival),
+            None => return Ok(Outcome::NotCommitted),
         };
         let owed = if let Outcome::Committed(arrival) = outcome { Some(arrival) } else { fence };
         match owed {

@@ -17,6 +17,7 @@ pub mod code {
     pub const INVALID_PASSWORD: &str = "28P01";
     pub const NO_SUCH_DATABASE: &str = "3D000";
     pub const SERIALIZATION_FAILURE: &str = "40001";
+    pub const INSUFFICIENT_RESOURCES: &str = "53000";
     pub const DISK_FULL: &str = "53100";
     pub const LIMIT_EXCEEDED: &str = "53400";
     pub const OBJECT_IN_USE: &str = "55006";
@@ -79,7 +80,9 @@ impl Report {
 
     /// The same report with one field set.
     pub fn with(&self, kind: u8, value: impl AsRef<[u8]>) -> Report {
-        Report::from_fields(self.fields().filter(|field| field.0 != kind).chain([(kind, value.as_ref())]))
+        let new = (kind, value.as_ref());
+        let fields = self.fields().map(|field| if field.0 == kind { new } else { field });
+        Report::from_fields(fields.chain(self.field(kind).is_none().then_some(new)))
     }
 
     /// The same report without one field.

@@ -1,1 +1,298 @@
+//! Transactions run while nodes and the proxy are killed, frozen and cut off at seeded moments.
+//! A checker then holds the recorded history against what the nodes contain.
+//!
+//! `LOCKSTEP_FAULTS` sets the number of faults, and `LOCKSTEP_SEED` the seed.
 
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::Signal;
+use rand::rngs::StdRng;
+use rand::{RngExt, SeedableRng};
+
+use crate::harness::*;
+
+const SCHEMA: &str = "
+    CREATE TABLE accounts (id int PRIMARY KEY, balance int); INSERT INTO accounts SELECT generate_series(0, 9), 100;
+    CREATE TABLE transfers (id bigint PRIMARY KEY, source int, target int, amount int, serial bigserial);
+    CREATE TABLE lists (id bigint PRIMARY KEY, items bigint[]);
+    CREATE SEQUENCE s";
+const CLIENTS: u64 = 6;
+/// Clients move to a new list this often, which keeps lists short.
+const LIST_LIFETIME: Duration = Duration::from_millis(500);
+
+#[derive(Clone, Debug, PartialEq)]
+enum Action {
+    Transfer {
+        id: u64,
+    },
+    /// It returns the list as it leaves it.
+    Append {
+        list: u64,
+        item: u64,
+    },
+    Read {
+        list: u64,
+    },
+    Total,
+    Draw,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+enum Outcome {
+    Committed(Vec<u64>),
+    Failed,
+    Unknown,
+}
+
+struct Event {
+    action: Action,
+    outcome: Outcome,
+    began: Instant,
+    ended: Instant,
+}
+
+fn numbers(text: &str) -> Vec<u64> {
+    text.split(|letter: char| !letter.is_ascii_digit()).filter_map(|digits| digits.parse().ok()).collect()
+}
+
+fn perform(session: &mut Session, action: &Action, random: &mut StdRng) -> Result<String, postgres::Error> {
+    match action {
+        Action::Transfer { id } => {
+            let (source, amount) = (random.random_range(0..9), random.random_range(-20..20));
+            let target = random.random_range(source + 1..10);
+            let mut open = session.0.transaction()?;
+            open.execute("UPDATE accounts SET balance = balance - $2 WHERE id = $1", &[&source, &amount])?;
+            open.execute("UPDATE accounts SET balance = balance + $2 WHERE id = $1", &[&target, &amount])?;
+            let serial: i64 = open.query_one("INSERT INTO transfers VALUES ($1, $2, $3, $4) RETURNING serial", &[&(*id as i64), &source, &target, &amount])?.get(0);
+            open.commit().map(|()| serial.to_string())
+        }
+        Action::Append { list, item } => {
+            session.attempt(&format!("INSERT INTO lists VALUES ({list}, '{{{item}}}') ON CONFLICT (id) DO UPDATE SET items = lists.items || excluded.items RETURNING items"))
+        }
+        Action::Read { list } => session.attempt(&format!("SELECT items FROM lists WHERE id = {list}")),
+        Action::Total => session.attempt("SELECT sum(balance) FROM accounts"),
+        Action::Draw => session.attempt("SELECT nextval('s')"),
+    }
+}
+
+fn client(port: u16, number: u64, seed: u64, start: Instant, is_done: &AtomicBool) -> Vec<Event> {
+    let (mut random, mut history, mut connection) = (StdRng::seed_from_u64(seed + number), Vec::new(), None);
+    while !is_done.load(Ordering::Relaxed) {
+        sleep(Duration::from_millis(2));
+        let Some(session) = &mut connection else {
+            connection = Session::open(port, "postgres", "postgres").ok();
+            continue;
+        };
+        let (id, list) =
+            (history.len() as u64 * CLIENTS + number, (start.elapsed().as_millis() / LIST_LIFETIME.as_millis()) as u64);
+        let action = match random.random_range(0..10) {
+            0..3 => Action::Transfer { id },
+            3..6 => Action::Append { list, item: id },
+            6..8 => Action::Read { list: list.saturating_sub(random.random_range(0..8) / 2) },
+            8 => Action::Total,
+            _ => Action::Draw,
+        };
+        let began = Instant::now();
+        let outcome = match perform(session, &action, &mut random) {
+            Ok(result) => Outcome::Committed(numbers(&result)),
+            Err(error) => match code(&error) {
+                "40001" | "40P01" => Outcome::Failed,
+                "closed" | "08007" | "57P01" | "57P03" => {
+                    connection = None;
+                    Outcome::Unknown
+                }
+                _ => panic!("{action:?}: {error:?}"),
+            },
+        };
+        history.push(Event { action, outcome, began, ended: Instant::now() });
+    }
+    history
+}
+
+/// Everything in the history that breaks a promise, given what a node holds at the end.
+fn violations(history: &[Event], node: &Node) -> Vec<String> {
+    let transfers: BTreeSet<u64> = numbers(&node.sql("SELECT id FROM transfers")).into_iter().collect();
+    let lists: BTreeMap<u64, Vec<u64>> =
+        node.sql("SELECT id, items FROM lists").lines().map(numbers).map(|row| (row[0], row[1..].to_vec())).collect();
+    let (mut found, mut drawn, mut attempted) = (Vec::new(), BTreeSet::new(), 0);
+    let mut views: BTreeMap<u64, Vec<(&Event, usize)>> = BTreeMap::new();
+    for event in history {
+        let Event { action, outcome, .. } = event;
+        let copies = match action {
+            Action::Transfer { id } => Some(usize::from(transfers.contains(id))),
+            Action::Append { list, item } => {
+                Some(lists.get(list).map_or(0, |items| items.iter().filter(|&other| other == item).count()))
+            }
+            _ => None,
+        };
+        attempted += copies.unwrap_or(0);
+        match (copies, outcome) {
+            (Some(2..), _) => found.push(format!("doubled: {action:?}")),
+            (Some(0), Outcome::Committed(_)) => found.push(format!("lost: {action:?}")),
+            (Some(1), Outcome::Failed) => found.push(format!("phantom: {action:?}")),
+            _ => {}
+        }
+        let Outcome::Committed(seen) = outcome else { continue };
+        match action {
+            Action::Transfer { .. } | Action::Draw if !drawn.insert((*action == Action::Draw, seen[0])) => {
+                found.push(format!("repeated value: {action:?} {seen:?}"))
+            }
+            Action::Total if *seen != [1000] => found.push(format!("torn read: {seen:?}")),
+            Action::Append { list, .. } | Action::Read { list }
+                if !lists.get(list).map_or(&[][..], |items| items).starts_with(seen) =>
+            {
+                found.push(format!("read of what was lost: {action:?}"));
+            }
+            Action::Append { list, .. } | Action::Read { list } => {
+                views.entry(*list).or_default().push((event, seen.len()))
+            }
+            _ => {}
+        }
+    }
+    for views in views.values() {
+        let is_stale = |(later, length): &&(&Event, usize)| {
+            views.iter().any(|(earlier, longer)| earlier.ended < later.began && longer > length)
+        };
+        found.extend(views.iter().filter(is_stale).map(|(event, _)| format!("stale read: {:?}", event.action)));
+    }
+    if attempted != transfers.len() + lists.values().map(Vec::len).sum::<usize>() {
+        found.push("phantom: rows that no client wrote".into());
+    }
+    let unbalanced = "SELECT id FROM accounts a WHERE balance <> 100 + (SELECT coalesce(sum(amount * ((target = a.id)::int - (source = a.id)::int)), 0) FROM transfers)";
+    found.extend(node.sql(unbalanced).lines().map(|account| format!("partial transfer: account {account}")));
+    found
+}
+
+fn start() -> Cluster {
+    let mut cluster = Cluster::unstarted("", "max_wal_size = 64MB");
+    cluster.nodes.iter_mut().for_each(Node::put_behind_a_link);
+    cluster.configure("[timeouts]\nnode = '1500ms'\nlag = '500ms'");
+    cluster.serve();
+    cluster.sql(SCHEMA);
+    cluster
+}
+
+/// Runs the clients for as long as `disturb` takes.
+fn record(cluster: &mut Cluster, seed: u64, disturb: impl FnOnce(&mut Cluster)) -> Vec<Event> {
+    struct Finish<'a>(&'a AtomicBool);
+    impl Drop for Finish<'_> {
+        fn drop(&mut self) {
+            self.0.store(true, Ordering::Relaxed);
+        }
+    }
+    let (port, start, is_done) = (cluster.port, Instant::now(), &AtomicBool::new(false));
+    std::thread::scope(|scope| {
+        let finish = Finish(is_done);
+        let clients: Vec<_> =
+            (0..CLIENTS).map(|number| scope.spawn(move || client(port, number, seed, start, is_done))).collect();
+        disturb(cluster);
+        drop(finish);
+        clients.into_iter().flat_map(|client| client.join().unwrap()).collect()
+    })
+}
+
+fn await_commits(cluster: &Cluster, count: f64) {
+    let before = cluster.metric("lockstep_commits_total");
+    until("clients commit", || cluster.metric("lockstep_commits_total") >= before + count);
+}
+
+/// Waits until every node is active. A former lead with commits that no other node has cannot be
+/// replayed, and is replaced by a backup of a follower, as an admin would.
+fn heal(cluster: &Cluster, replaced: &mut usize) {
+    until("every node is active", || {
+        let status = cluster.status();
+        let name = |node: &serde_json::Value| cluster.node(node["name"].as_str().unwrap());
+        let diverged = status
+            .iter()
+            .find(|node| node["reason"].as_str().is_some_and(|reason| reason.contains("never acknowledged")));
+        let follower = status.iter().find(|node| node["state"] == "active" && node["lead"] == false);
+        if let (Some(diverged), Some(follower)) = (diverged, follower) {
+            name(diverged).replace_with(&name(follower).back_up("backup"));
+            name(diverged).start();
+            let _ = cluster.http("POST", &format!("/v1/nodes/{}/activate", name(diverged).name()));
+            *replaced += 1;
+        }
+        status.iter().all(|node| node["state"] == "active") && cluster.is_healthy()
+    });
+}
+
+#[test]
+fn no_fault_breaks_a_promise() {
+    let setting = |name, default| std::env::var(name).map_or(default, |text| text.parse().unwrap());
+    let (faults, seed) = (setting("LOCKSTEP_FAULTS", 12), setting("LOCKSTEP_SEED", 1));
+    let (mut cluster, mut random, mut replaced) = (start(), StdRng::seed_from_u64(seed), 0);
+    let mut counts: BTreeMap<&str, u32> = BTreeMap::new();
+    let history = record(&mut cluster, seed, |cluster| {
+        for number in 0..faults {
+            await_commits(cluster, 20.0);
+            sleep(Duration::from_millis(random.random_range(0..100)));
+            let (lead, any) = (
+                cluster.nodes.iter().position(|node| node.name() == cluster.lead().name()).unwrap(),
+                random.random_range(0..3),
+            );
+            let target = if random.random() { lead } else { any };
+            // Some outages end before the proxy has given up on the node, and some after.
+            let outage = Duration::from_millis(
+                [random.random_range(0..300), random.random_range(0..2200)][random.random_range(0..2)],
+            );
+            let fault = ["kill", "freeze", "cut off", "kill the proxy", "kill with the proxy", "switch over"]
+                [if number < 6 { number as usize } else { random.random_range(0..6) }];
+            *counts.entry(fault).or_default() += 1;
+            let node = |cluster: &Cluster, action: &dyn Fn(&Node)| action(&cluster.nodes[target]);
+            match fault {
+                "kill" => node(cluster, &|node| [node.kill(), sleep(outage / 4), node.start()][0]),
+                "freeze" => node(cluster, &|node| [node.freeze(), sleep(outage), node.thaw()][0]),
+                "cut off" => node(cluster, &|node| [node.cut_off(true), sleep(outage), node.cut_off(false)][0]),
+                "switch over" => {
+                    drop(cluster.http("POST", &format!("/v1/nodes/{}/promote", cluster.nodes[any].name())))
+                }
+                "kill the proxy" => {
+                    cluster.stop_proxy(Signal::SIGKILL);
+                    cluster.launch();
+                }
+                _ => {
+                    node(cluster, &Node::kill);
+                    sleep(outage / 30);
+                    cluster.stop_proxy(Signal::SIGKILL);
+                    cluster.launch();
+                    node(cluster, &Node::start);
+                }
+            }
+            await_commits(cluster, 5.0);
+            heal(cluster, &mut replaced);
+        }
+    });
+    heal(&cluster, &mut replaced);
+    // One commit more, so that those whose clients were cut off have been applied too.
+    cluster.sql("SELECT nextval('s'), nextval('transfers_serial_seq')");
+
+    let count = |wanted: fn(&Outcome) -> bool| history.iter().filter(|event| wanted(&event.outcome)).count();
+    let (failed, unknown) =
+        (count(|outcome| *outcome == Outcome::Failed), count(|outcome| *outcome == Outcome::Unknown));
+    println!(
+        "{counts:?}; {replaced} former leads replaced; {} transactions, {failed} failed, {unknown} unknown",
+        history.len()
+    );
+    assert_eq!(violations(&history, &cluster.nodes[0]), [""; 0]);
+    cluster.assert_identical(&cluster.nodes.iter().collect::<Vec<_>>());
+}
+
+/// The safeguard that is switched off here is the rule that a stale node never leads.
+#[test]
+fn the_checker_notices_when_a_stale_node_is_forced_to_lead() {
+    let mut cluster = start();
+    let history = record(&mut cluster, 1, |cluster| {
+        await_commits(cluster, 20.0);
+        cluster.admin("POST", "/v1/nodes/c/deactivate");
+        await_commits(cluster, 300.0);
+        cluster.admin("POST", "/v1/nodes/c/promote?force=true");
+        await_commits(cluster, 300.0);
+    });
+    let found = violations(&history, cluster.node("c")).join("\n");
+    for kind in ["lost: Transfer", "lost: Append", "repeated value", "read of what was lost"] {
+        assert_contains(&found, kind);
+    }
+}

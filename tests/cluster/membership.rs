@@ -225,5 +225,14 @@ fn a_full_journal_disk_stops_writes_with_a_clear_error_and_loses_nothing() {
     disk.make_room();
     cluster.settle();
     session.run(FILLER);
-    assert_eq!(cluster.on_every_node("SELECT count(*) FROM t"), (written + 1).to_string());
+
+    // A large commit that is already on its way has no room, and is replicated once there is some.
+    session.run("BEGIN; INSERT INTO t SELECT 0, repeat(md5(g::text), 20) FROM generate_series(1, 2000) g");
+    disk.fill();
+    assert_eq!(session.fails("COMMIT"), "08007");
+    assert_eq!(session.fails("SELECT count(*) FROM t"), "53000");
+    disk.make_room();
+    cluster.settle();
+    session.run(FILLER);
+    assert_eq!(cluster.on_every_node("SELECT count(*) FROM t"), (written + 2002).to_string());
 }

@@ -115,7 +115,7 @@ fn an_owners_dump_restores_into_plain_postgresql_and_through_lockstep() {
     );
     let dump = cluster.sandbox.path().join("shop.dump").display().to_string();
     cluster.run("pg_dump", &["--username=ann", "--format=custom", "--file", &dump, "shop"]);
-    assert!(!cluster.run("pg_restore", &["--file=-", &dump]).contains("lockstep"));
+    assert_eq!(cluster.run("pg_restore", &["--file=-", &dump]).lines().find(|line| line.contains("lockstep")), None);
 
     let plain = Node::new(&cluster.sandbox, "plain", &cluster.nodes[0].server.programs, "");
     plain.sql("CREATE ROLE ann");

@@ -17,13 +17,8 @@ DECLARE
   wrapper CONSTANT oid := 'lockstep.run(text, json)'::regprocedure;
   keeper oid := (SELECT proowner FROM pg_proc WHERE oid = wrapper);
   armed tid;
-  muted jsonb;
   affected bigint;
 BEGIN
-  -- What users' event triggers did on the lead arrives by itself.
-  WITH loud AS (SELECT oid, evtenabled FROM pg_event_trigger WHERE evtenabled IN ('A', 'R') AND evtfoid <> 'lockstep.on_ddl'::regproc),
-       quiet AS (UPDATE pg_event_trigger e SET evtenabled = 'O' FROM loud WHERE e.oid = loud.oid)
-    SELECT jsonb_object_agg(oid, evtenabled) INTO muted FROM loud;
   UPDATE pg_proc SET prosecdef = true, proowner = quote_ident(role)::regrole WHERE oid = wrapper RETURNING ctid INTO armed;
   PERFORM set_config(key, value, true) FROM jsonb_each_text(settings);
   affected := lockstep.run(statement, data);
@@ -34,11 +29,28 @@ BEGIN
   IF NOT FOUND THEN
     RAISE insufficient_privilege USING MESSAGE = format('code of role %I changed lockstep.run', role);
   END IF;
-  UPDATE pg_event_trigger SET evtenabled = (muted->>oid::text)::"char" WHERE muted ? oid::text;
   RETURN affected;
 END $$;
 
--- The same for what is the lead's alone: a failure, or a write to any table, is undone and let pass.
+-- What users' event triggers did on the lead arrives by itself. Those that fire on replicas too
+-- wait for an event that does not exist, until the end of the batch.
+CREATE FUNCTION lockstep.mute_event_triggers(muted boolean) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+  UPDATE pg_event_trigger SET evtevent = CASE WHEN muted THEN '-' || evtevent ELSE substr(evtevent, 2) END
+   WHERE starts_with(evtevent, '-') <> muted AND (NOT muted OR evtenabled IN ('A', 'R') AND evtfoid <> 'lockstep.on_ddl'::regproc);
+END $$;
+
+-- Where a table's own code is likely to look for the names that it does not qualify.
+CREATE FUNCTION lockstep.search_path(relations regclass[]) RETURNS text LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN (SELECT concat_ws(', ', 'pg_catalog', string_agg(DISTINCT relnamespace::regnamespace::text, ', '),
+                           string_agg(DISTINCT nullif(option_value, '""'), ', '), '"$user", public, pg_temp')
+            FROM pg_class LEFT JOIN (pg_db_role_setting CROSS JOIN pg_options_to_table(setconfig))
+              ON setrole IN (0, relowner) AND setdatabase IN (0, (SELECT oid FROM pg_database WHERE datname = current_database())) AND option_name = 'search_path'
+           WHERE oid = ANY (relations::oid[]));
+END $$;
+
+-- The same as lockstep.run_as for what is the lead's alone: a failure, or a write to any table, is undone and let pass.
 CREATE FUNCTION lockstep.try_as(role name, settings jsonb, statement text) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
   count_writes CONSTANT text := $q$SELECT sum(lockstep.writes(oid)) FROM pg_class
@@ -75,7 +87,7 @@ BEGIN
   UPDATE pg_namespace SET nspacl = coalesce(nspacl, acldefault('n', nspowner)) || makeaclitem(was.relowner, nspowner, 'USAGE', false)
    WHERE shut_out AND oid = was.relnamespace;
   affected := lockstep.run_as(pg_get_userbyid(was.relowner),
-    jsonb_build_object('search_path', format('pg_catalog, %s, "$user", public, pg_temp', was.relnamespace::regnamespace)), statement, data);
+    jsonb_build_object('search_path', lockstep.search_path(ARRAY[relation])), statement, data);
   UPDATE pg_constraint SET contype = 'c' WHERE oid = ANY (domain_checks);
   UPDATE pg_namespace SET nspacl = schema_acl WHERE shut_out AND oid = was.relnamespace;
   UPDATE pg_class SET relchecks = was.relchecks, relhasrules = was.relhasrules, relhastriggers = was.relhastriggers,
@@ -93,10 +105,15 @@ CREATE FUNCTION lockstep.empty(relation regclass) RETURNS bigint LANGUAGE sql
 
 -- CASCADE can reach only unlogged tables: the lead listed every other one.
 CREATE FUNCTION lockstep.truncate(relations regclass[]) RETURNS void LANGUAGE plpgsql AS $$
-DECLARE loud oid[] := ARRAY(SELECT tgrelid FROM pg_trigger WHERE tgenabled IN ('A', 'R') AND tgtype & 32 <> 0);
+DECLARE
+  loud oid[] := ARRAY(SELECT tgrelid FROM pg_trigger WHERE tgenabled IN ('A', 'R') AND tgtype & 32 <> 0);
+  statement text := format('TRUNCATE ONLY %s CASCADE', array_to_string(relations, ', ONLY '));
 BEGIN
   UPDATE pg_class SET relhastriggers = false WHERE oid = ANY (loud);
-  EXECUTE format('TRUNCATE ONLY %s CASCADE', array_to_string(relations, ', ONLY '));
+  -- PostgreSQL rebuilds the indexes as their owners, which can run their code.
+  PERFORM set_config('search_path', lockstep.search_path(relations), true);
+  EXECUTE statement;
+  RESET ALL;
   UPDATE pg_class SET relhastriggers = true WHERE oid = ANY (loud);
 END $$;
 
@@ -108,7 +125,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION lockstep.as_owner(relation regclass, statement text) RETURNS bigint LANGUAGE sql
-  RETURN lockstep.run_as((SELECT pg_get_userbyid(relowner) FROM pg_class WHERE oid = relation), '{"search_path": "public"}', statement, NULL);
+  RETURN lockstep.run_as((SELECT pg_get_userbyid(relowner) FROM pg_class WHERE oid = relation), jsonb_build_object('search_path', lockstep.search_path(ARRAY[relation])), statement, NULL);
 
 -- Sets the value that rows older than a column show in it, unless reading it would run users' code.
 CREATE FUNCTION lockstep.put_missing_value(relation regclass, attribute name, value text) RETURNS void LANGUAGE plpgsql AS $$
@@ -248,7 +265,7 @@ BEGIN
   WHEN 'comment' THEN
     EXECUTE format('COMMENT ON %s IS %L', name, state->>'text');
   WHEN 'event trigger' THEN
-    IF NOT EXISTS (SELECT FROM pg_event_trigger WHERE evtname = name AND evtevent = state->>'event' AND evtfoid = (state->>'function')::regprocedure) THEN
+    IF NOT EXISTS (SELECT FROM pg_event_trigger WHERE evtname = name AND ltrim(evtevent, '-') = state->>'event' AND evtfoid = (state->>'function')::regprocedure) THEN
       EXECUTE format('DROP EVENT TRIGGER IF EXISTS %1$I; CREATE EVENT TRIGGER %1$I ON %I EXECUTE FUNCTION %s', name, state->>'event', state->>'function');
     END IF;
     EXECUTE format('ALTER EVENT TRIGGER %I OWNER TO %s', name, owner);

@@ -38,11 +38,15 @@ BEGIN
   END LOOP;
 END $$;
 
--- pg_dump leaves out the members of an extension, and plpgsql is always there.
-INSERT INTO pg_depend
-  SELECT class, object, 0, 'pg_extension'::regclass, (SELECT oid FROM pg_extension WHERE extname = 'plpgsql'), 0, 'e' FROM (
-    SELECT tableoid, oid FROM pg_namespace WHERE nspname = 'lockstep'
-    UNION ALL SELECT tableoid, oid FROM pg_class WHERE relnamespace = 'lockstep'::regnamespace AND relkind IN ('r', 'v')
-    UNION ALL SELECT tableoid, oid FROM pg_proc WHERE pronamespace = 'lockstep'::regnamespace
-    UNION ALL SELECT tableoid, oid FROM pg_event_trigger WHERE evtfoid = 'lockstep.on_ddl'::regproc
-    UNION ALL SELECT tableoid, oid FROM pg_publication WHERE pubname = 'lockstep') ours (class, object);
+-- pg_dump leaves out the members of an extension, with the privileges that they joined it with,
+-- and plpgsql is always there.
+WITH ours (class, object, acl) AS (
+  SELECT tableoid, oid, nspacl FROM pg_namespace WHERE nspname = 'lockstep'
+  UNION ALL SELECT tableoid, oid, relacl FROM pg_class WHERE relnamespace = 'lockstep'::regnamespace AND relkind IN ('r', 'v')
+  UNION ALL SELECT tableoid, oid, proacl FROM pg_proc WHERE pronamespace = 'lockstep'::regnamespace
+  UNION ALL SELECT tableoid, oid, NULL FROM pg_event_trigger WHERE evtfoid = 'lockstep.on_ddl'::regproc
+  UNION ALL SELECT tableoid, oid, NULL FROM pg_publication WHERE pubname = 'lockstep'
+), privileges AS (
+  INSERT INTO pg_init_privs SELECT object, class, 0, 'e', acl FROM ours WHERE acl IS NOT NULL
+)
+INSERT INTO pg_depend SELECT class, object, 0, e.tableoid, e.oid, 0, 'e' FROM ours, pg_extension e WHERE extname = 'plpgsql';

@@ -104,18 +104,16 @@ impl Raw {
     }
 
     /// Reads until `count` frames with this tag have come, and shows each frame as text, with the
-    /// OIDs of tables left out.
+    /// OIDs of tables and the lines in the server's source left out.
     pub fn read_until(&mut self, last: u8, mut count: usize) -> Vec<String> {
         let mut shown = Vec::new();
         while count > 0
             && let Some((tag, body)) = self.read()
         {
             let body = if tag == b'T' { body[2..].split(|&byte| byte == 0).next().unwrap_or_default() } else { &body };
-            shown.push(
-                format!("{} {}", tag as char, body.escape_ascii().to_string().replace("\\x00", "|"))
-                    .trim_end_matches(['|', ' '])
-                    .to_owned(),
-            );
+            let fields = body.split(|&byte| byte == 0).filter(|field| tag != b'E' || !field.starts_with(b"L"));
+            let text = fields.map(|field| field.escape_ascii().to_string()).collect::<Vec<_>>().join("|");
+            shown.push(format!("{} {text}", tag as char).trim_end_matches(['|', ' ']).to_owned());
             count -= usize::from(tag == last);
         }
         shown
