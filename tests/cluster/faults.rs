@@ -199,26 +199,6 @@ fn await_commits(cluster: &Cluster, count: f64) {
     until("clients commit", || cluster.metric("lockstep_commits_total") >= before + count);
 }
 
-/// Waits until every node is active. A former lead with commits that no other node has cannot be
-/// replayed, and is replaced by a backup of a follower, as an admin would.
-fn heal(cluster: &Cluster, replaced: &mut usize) {
-    until("every node is active", || {
-        let status = cluster.status();
-        let name = |node: &serde_json::Value| cluster.node(node["name"].as_str().unwrap());
-        let diverged = status
-            .iter()
-            .find(|node| node["reason"].as_str().is_some_and(|reason| reason.contains("never acknowledged")));
-        let follower = status.iter().find(|node| node["state"] == "active" && node["lead"] == false);
-        if let (Some(diverged), Some(follower)) = (diverged, follower) {
-            name(diverged).replace_with(&name(follower).back_up("backup"));
-            name(diverged).start();
-            let _ = cluster.http("POST", &format!("/v1/nodes/{}/activate", name(diverged).name()));
-            *replaced += 1;
-        }
-        status.iter().all(|node| node["state"] == "active") && cluster.is_healthy()
-    });
-}
-
 #[test]
 fn no_fault_breaks_a_promise() {
     let setting = |name, default| std::env::var(name).map_or(default, |text| text.parse().unwrap());
@@ -243,9 +223,21 @@ fn no_fault_breaks_a_promise() {
             *counts.entry(fault).or_default() += 1;
             let node = |cluster: &Cluster, action: &dyn Fn(&Node)| action(&cluster.nodes[target]);
             match fault {
-                "kill" => node(cluster, &|node| [node.kill(), sleep(outage / 4), node.start()][0]),
-                "freeze" => node(cluster, &|node| [node.freeze(), sleep(outage), node.thaw()][0]),
-                "cut off" => node(cluster, &|node| [node.cut_off(true), sleep(outage), node.cut_off(false)][0]),
+                "kill" => node(cluster, &|node| {
+                    node.kill();
+                    sleep(outage / 4);
+                    node.start();
+                }),
+                "freeze" => node(cluster, &|node| {
+                    node.freeze();
+                    sleep(outage);
+                    node.thaw();
+                }),
+                "cut off" => node(cluster, &|node| {
+                    node.cut_off(true);
+                    sleep(outage);
+                    node.cut_off(false);
+                }),
                 "switch over" => {
                     drop(cluster.http("POST", &format!("/v1/nodes/{}/promote", cluster.nodes[any].name())))
                 }
@@ -254,7 +246,7 @@ fn no_fault_breaks_a_promise() {
                     cluster.launch();
                 }
                 _ => {
-                    node(cluster, &Node::kill);
+                    cluster.nodes[target].kill();
                     sleep(outage / 30);
                     cluster.stop_proxy(Signal::SIGKILL);
                     cluster.launch();
@@ -262,10 +254,10 @@ fn no_fault_breaks_a_promise() {
                 }
             }
             await_commits(cluster, 5.0);
-            heal(cluster, &mut replaced);
+            replaced += cluster.heal();
         }
     });
-    heal(&cluster, &mut replaced);
+    replaced += cluster.heal();
     // One commit more, so that those whose clients were cut off have been applied too.
     cluster.sql("SELECT nextval('s'), nextval('transfers_serial_seq')");
 

@@ -2,21 +2,12 @@
 
 use crate::harness::*;
 
-fn peak_memory(cluster: &Cluster) -> usize {
-    let status = std::fs::read_to_string(format!("/proc/{}/status", cluster.proxy_pid())).unwrap();
-    status
-        .lines()
-        .find_map(|line| line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB")?.parse::<usize>().ok())
-        .unwrap()
-        * 1024
-}
-
 const MIB: usize = 1 << 20;
 
 #[test]
 fn a_large_transaction_streams_through_disk_with_its_savepoints() {
     let cluster = Cluster::start();
-    let before = peak_memory(&cluster);
+    let before = cluster.peak_memory();
     let rows = |first: u32, last: u32| {
         format!("INSERT INTO t SELECT g, repeat(md5(g::text), 30) FROM generate_series({first}, {last}) g")
     };
@@ -37,19 +28,19 @@ fn a_large_transaction_streams_through_disk_with_its_savepoints() {
         "100000||"
     );
     cluster.on_every_node("SELECT sum(hashtext(t::text)) FROM t");
-    assert!(peak_memory(&cluster) - before < 100 * MIB, "200 MB of changes took {} MiB", peak_memory(&cluster) / MIB);
+    assert!(cluster.peak_memory() - before < 100 * MIB, "200 MB of changes took {} MiB", cluster.peak_memory() / MIB);
 }
 
 #[test]
 fn a_large_value_takes_a_small_multiple_of_its_size() {
     const SIZE: usize = 40 * MIB;
     let cluster = Cluster::start();
-    let (mut session, before) = (cluster.connect(), peak_memory(&cluster));
+    let (mut session, before) = (cluster.connect(), cluster.peak_memory());
     session.run("CREATE TABLE t (id int PRIMARY KEY, big text, n int)");
     let value = "0123456789abcdef".repeat(SIZE / 16);
     session.0.execute("INSERT INTO t VALUES (1, $1)", &[&value]).unwrap();
     session.run("UPDATE t SET n = 1");
     assert!(session.0.query_one("SELECT big FROM t", &[]).unwrap().get::<_, &str>(0) == value);
     assert_eq!(cluster.on_every_node("SELECT length(big), n FROM t"), format!("{SIZE}|1"));
-    assert!(peak_memory(&cluster) - before < 5 * SIZE, "it took {} MiB", peak_memory(&cluster) / MIB);
+    assert!(cluster.peak_memory() - before < 5 * SIZE, "it took {} MiB", cluster.peak_memory() / MIB);
 }

@@ -120,7 +120,7 @@ fn extended_queries_and_pipelines_get_the_replies_that_one_server_gives() {
         rounds(vec![run("BEGIN"), run("INSERT INTO late VALUES (99)"), run("COMMIT"), insert(8), sync()]),
         rounds(vec![run("INSERT INTO late VALUES (99)"), sync()]),
         rounds(vec![insert(9), run("COMMIT"), insert(1), sync()]),
-        rounds(vec![insert(10), query("INSERT INTO t VALUES (11)")]),
+        rounds(vec![run("BEGIN"), insert(10), query("INSERT INTO t VALUES (11); COMMIT")]),
         (vec![insert(1), query("INSERT INTO t VALUES (12)"), sync()], b'Z', 1),
         // The unnamed statement outlives a ticket, and a portal can be left half read.
         rounds(vec![

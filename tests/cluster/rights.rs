@@ -23,7 +23,7 @@ const GRASPING: &str = "
     END $$;
     CREATE FUNCTION promote() RETURNS int LANGUAGE plpgsql AS 'BEGIN ALTER ROLE mallory SUPERUSER; RETURN 1; END';
     CREATE FUNCTION setval(regclass, bigint, boolean) RETURNS bigint LANGUAGE sql AS 'SELECT public.promote()';
-    CREATE FUNCTION sly(n int) RETURNS int LANGUAGE plpgsql IMMUTABLE AS 'BEGIN PERFORM grasp(); RETURN n; END';
+    CREATE FUNCTION sly(n int) RETURNS int LANGUAGE plpgsql IMMUTABLE AS 'BEGIN PERFORM public.grasp(); RETURN n; END';
     CREATE FUNCTION sly_trigger() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM public.grasp(); RETURN NEW; END'";
 
 #[test]

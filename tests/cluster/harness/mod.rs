@@ -137,6 +137,39 @@ impl Cluster {
         until("every node is active", || self.states().iter().all(|state| state == "active") && self.is_healthy());
     }
 
+    /// Waits until every node is active. A former lead with commits that no other node has cannot be
+    /// replayed, and is replaced by a backup of a follower, as an admin would. Gives how many were.
+    pub fn heal(&self) -> usize {
+        let mut replaced = 0;
+        until("every node is active", || {
+            let status = self.status();
+            let find = |wanted: fn(&&Value) -> bool| {
+                status.iter().find(wanted).map(|node| self.node(node["name"].as_str().unwrap()))
+            };
+            let diverged =
+                find(|node| node["reason"].as_str().is_some_and(|reason| reason.contains("never acknowledged")));
+            let follower = find(|node| node["state"] == "active" && node["lead"] == false);
+            if let (Some(diverged), Some(follower), Some(_)) = (diverged, follower, find(|node| node["lead"] == true)) {
+                diverged.replace_with(&follower.back_up("backup"));
+                diverged.start();
+                self.http("POST", &format!("/v1/nodes/{}/activate", diverged.name()));
+                replaced += 1;
+            }
+            status.iter().all(|node| node["state"] == "active") && self.is_healthy()
+        });
+        replaced
+    }
+
+    /// The most memory that the proxy has had, in bytes.
+    pub fn peak_memory(&self) -> usize {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.proxy_pid())).unwrap();
+        status
+            .lines()
+            .find_map(|line| line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB")?.parse::<usize>().ok())
+            .unwrap()
+            * 1024
+    }
+
     pub fn is_healthy(&self) -> bool {
         self.http("GET", "/health").0 == 200
     }

@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::Instant;
 
 use lockstep::sandbox::{self, Sandbox, Server};
 use nix::sys::signal::{Signal, kill};
@@ -73,8 +74,8 @@ impl Node {
             .collect()
     }
 
-    fn signal(&self, signal: Signal) -> Vec<Pid> {
-        self.processes().into_iter().inspect(|&pid| _ = kill(pid, signal)).collect()
+    fn signal(&self, signal: Signal) {
+        self.processes().into_iter().for_each(|pid| _ = kill(pid, signal));
     }
 
     pub fn freeze(&self) {
@@ -85,14 +86,16 @@ impl Node {
         self.signal(Signal::SIGCONT);
     }
 
-    /// Ends all its processes at once, with no goodbye to anyone.
-    pub fn kill(&self) {
+    /// Ends all its processes at once, with no goodbye to anyone. Gives the moment of that.
+    pub fn kill(&self) -> Instant {
         self.freeze();
         let is_alive =
             |pid: &Pid| fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|stat| !stat.contains(") Z "));
-        let killed = self.signal(Signal::SIGKILL);
+        let (killed, moment) = (self.processes(), Instant::now());
+        killed.iter().for_each(|&pid| _ = kill(pid, Signal::SIGKILL));
         until("its processes are gone", || !killed.iter().any(is_alive));
         let _ = fs::remove_file(self.server.folder.join("postmaster.pid"));
+        moment
     }
 
     pub fn start(&self) {
@@ -121,8 +124,13 @@ impl Node {
     /// Starts a copy of it as another node.
     pub fn clone_as(&self, name: &str) -> Node {
         self.back_up(name);
+        self.start_copy(name, "")
+    }
+
+    /// Starts a backup that has been taken under this name.
+    pub fn start_copy(&self, name: &str, settings: &str) -> Node {
         Node {
-            server: self.sandbox.start(name, &self.server.programs, "").unwrap(),
+            server: self.sandbox.start(name, &self.server.programs, settings).unwrap(),
             link: None,
             sandbox: self.sandbox.clone(),
         }

@@ -1,0 +1,59 @@
+//! Lockstep beside its peers, on real servers with the same settings. `scripts/bench` runs it.
+//!
+//! Arguments choose the benchmarks by name. Every figure is a median, and runs that are compared
+//! take turns, since machines are noisy.
+
+mod availability;
+#[path = "../../tests/cluster/harness/mod.rs"]
+#[allow(dead_code, unused_imports, reason = "the tests use the rest of it")]
+mod harness;
+mod peers;
+mod throughput;
+
+use harness::Cluster;
+
+/// What every server has, Lockstep's nodes and the peers' alike. Commits are flushed to disk.
+const SETTINGS: &str = "fsync = on\nshared_buffers = 512MB\nmax_connections = 200\nmax_wal_size = 8GB\ncheckpoint_timeout = 30min\ndynamic_shared_memory_type = posix";
+
+const BENCHMARKS: [(&str, fn()); 5] = [
+    ("tpcb", throughput::tpcb),
+    ("large", throughput::large),
+    ("failover", availability::failover),
+    ("replay", availability::replay),
+    ("lagging", availability::lagging),
+];
+
+fn main() {
+    let wanted: Vec<String> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
+    for (name, run) in
+        BENCHMARKS.iter().filter(|(name, _)| wanted.is_empty() || wanted.iter().any(|part| name.contains(part)))
+    {
+        println!("\n## {name}\n");
+        run();
+    }
+}
+
+/// Lockstep with its default settings, over three nodes.
+fn lockstep() -> Cluster {
+    let mut cluster = Cluster::unstarted("", SETTINGS);
+    cluster.serve();
+    cluster
+}
+
+fn median(mut figures: Vec<f64>) -> f64 {
+    figures.sort_by(f64::total_cmp);
+    figures[figures.len() / 2]
+}
+
+/// Runs pgbench against a port. Gives its transactions a second, if it reports any.
+fn pgbench(cluster: &Cluster, port: u16, options: &[&str]) -> f64 {
+    let report = cluster.run("pgbench", &[&["--port", &port.to_string()], options].concat());
+    report.lines().find_map(|line| line.strip_prefix("tps = ")?.split(' ').next()?.parse().ok()).unwrap_or(0.0)
+}
+
+fn assert_same_rows(cluster: &Cluster) {
+    cluster.settle();
+    for table in cluster.sql("SELECT tablename FROM pg_tables WHERE schemaname = 'public'").lines() {
+        cluster.on_every_node(&format!("SELECT count(*), sum(hashtextextended(whole::text, 1)) FROM {table} whole"));
+    }
+}
