@@ -88,7 +88,7 @@ async fn keep_a_lead(cluster: &Arc<Cluster>, requests: &mut mpsc::Receiver<Reque
             metrics::counter!("lockstep_failovers_total").increment(1);
             cluster.fail_attendance(&name, reason);
         }
-        cluster.commits.journal.request_flush();
+        cluster.commits.journal.publish();
         if let Some(request) = wish.take_if(|request| request.force) {
             return request;
         }

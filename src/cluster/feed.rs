@@ -8,11 +8,12 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use tokio::time::{Instant, MissedTickBehavior, sleep, timeout};
+use tokio::time::{Instant, MissedTickBehavior, sleep, sleep_until, timeout};
 
 use super::commits::Arrival;
 use super::database::Database;
 use super::lead::Lead;
+use super::pace::Pace;
 use crate::capture::{Commit, Event, Stream};
 use crate::journal::record::Record;
 use crate::node;
@@ -79,12 +80,15 @@ pub async fn run(lead: Arc<Lead>, database: Arc<Database>) {
         reached,
         last_index: lead.commits.journal.last(),
         unconfirmed: VecDeque::new(),
+        pace: Pace::new(Instant::now()),
     };
     let mut breaks = 0;
     loop {
         let _ = control.wait_for(|control| !control.suspended).await;
         let before = feed.reached;
-        match feed.stream().await {
+        let outcome = feed.stream().await;
+        lead.commits.journal.publish();
+        match outcome {
             Ok(()) => {
                 database.fencer.close();
                 let _ = timeout(LINGER, control.wait_for(|control| !control.parked)).await;
@@ -121,6 +125,7 @@ struct Feed<'a> {
     last_index: Index,
     /// Points in the stream, each with the index that must be recorded before the slot may go there.
     unconfirmed: VecDeque<(Index, Lsn)>,
+    pace: Pace,
 }
 
 impl Feed<'_> {
@@ -133,15 +138,14 @@ impl Feed<'_> {
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut confirmed = Lsn(0);
         loop {
-            let appended_after = self.last_index;
             while let Some(event) = stream.event()? {
                 match event {
                     Event::Commit(commit) => self.commit(*commit).await?,
                     Event::Reached(lsn) => self.reached = self.reached.max(lsn),
                 }
             }
-            if self.last_index > appended_after {
-                commits.journal.request_flush();
+            if self.pace.take(self.lead.open_transactions.load(Ordering::Relaxed), Instant::now()) {
+                commits.journal.publish();
             }
             let (suspended, awaited) = {
                 let control = control.borrow_and_update();
@@ -150,6 +154,7 @@ impl Feed<'_> {
             if suspended {
                 return Ok(());
             }
+            let deadline = self.pace.deadline();
             let asks = awaited && !self.publish(self.reached);
             tokio::select! {
                 biased;
@@ -163,6 +168,7 @@ impl Feed<'_> {
                 }
                 filled = async { if asks { stream.fill_asking().await } else { stream.fill().await } } => filled?,
                 _ = control.changed() => {}
+                () = async { sleep_until(deadline.unwrap_or_else(Instant::now)).await }, if deadline.is_some() => {}
             }
         }
     }
@@ -210,6 +216,7 @@ impl Feed<'_> {
             let record = commits.journal.append(record, spool).map_err(Broken::Journal)?;
             self.database.blockage.send_if_modified(|blockage| blockage.take().is_some());
             (self.journaled, self.last_index, heavy) = (end, record.index, record.is_heavy());
+            self.pace.add(Instant::now());
             if changes_schema {
                 self.database.outdate_catalog();
             }
@@ -225,7 +232,7 @@ impl Feed<'_> {
     /// Roles are shared by all databases, so DDL goes into the journal only after everything that
     /// committed before it anywhere. Of two feeds that wait for each other, the earlier goes on.
     async fn await_other_databases(&self, lsn: Lsn) {
-        self.lead.commits.journal.request_flush();
+        self.lead.commits.journal.publish();
         self.publish(lsn);
         let others = self.lead.all_databases().into_iter().filter(|other| other.name != self.database.name);
         let waits = others.map(async |other| {

@@ -39,7 +39,7 @@ pub struct Lead {
     pub is_poisoned: AtomicBool,
     paused: AtomicBool,
     resumed: Notify,
-    open_transactions: AtomicUsize,
+    pub(super) open_transactions: AtomicUsize,
 }
 
 /// One open transaction, which a pause waits for.

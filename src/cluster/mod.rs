@@ -16,6 +16,7 @@ mod gate;
 mod health;
 mod lead;
 mod members;
+mod pace;
 mod roster;
 #[cfg(test)]
 mod simulation;

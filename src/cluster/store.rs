@@ -4,8 +4,9 @@ use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 
 use super::members::{Members, VERSION};
 use crate::journal::{self, block};
@@ -27,7 +28,10 @@ impl Folder {
     pub fn lock(path: &Path) -> anyhow::Result<Folder> {
         let open = || fs::DirBuilder::new().recursive(true).mode(0o700).create(path).and_then(|()| File::open(path));
         let lock = open().with_context(|| format!("cannot use {} as the data folder", path.display()))?;
-        lock.try_lock().with_context(|| format!("another proxy is using the data folder {}", path.display()))?;
+        // A proxy that has just been killed needs a moment to let go.
+        let is_locked =
+            (0..50).any(|_| lock.try_lock().inspect_err(|_| std::thread::sleep(Duration::from_millis(20))).is_ok());
+        ensure!(is_locked, "another proxy is using the data folder {}", path.display());
         Ok(Folder { path: path.into(), _lock: lock })
     }
 

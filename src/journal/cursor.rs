@@ -13,7 +13,7 @@ const READ_SIZE_MAX: usize = 4 * 1024 * 1024;
 
 pub struct Cursor {
     journal: Arc<Journal>,
-    written: watch::Receiver<Index>,
+    published: watch::Receiver<Index>,
     next: Index,
     /// The open segment, which may stand before `next` but never after it.
     reader: Option<segment::Reader>,
@@ -26,7 +26,7 @@ impl Cursor {
         let oldest = *state.segments.first_key_value().expect("there is a segment").0;
         Cursor {
             journal: journal.clone(),
-            written: journal.written.subscribe(),
+            published: journal.published.subscribe(),
             next: (index + 1).clamp(oldest, state.last + 1),
             reader: None,
         }
@@ -39,7 +39,7 @@ impl Cursor {
 
     /// Waits until there is something to read.
     pub async fn ready(&mut self) {
-        let _ = self.written.wait_for(|&written| written >= self.next).await;
+        let _ = self.published.wait_for(|&published| published >= self.next).await;
     }
 
     /// The next records, which are none at the journal's end.

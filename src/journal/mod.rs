@@ -59,7 +59,7 @@ pub struct Journal {
     segment_length: u64,
     state: Mutex<State>,
     unflushed: Condvar,
-    written: watch::Sender<Index>,
+    published: watch::Sender<Index>,
     /// Signalled when the spare segment has been taken.
     pub rolled: Notify,
     lacks_spare: AtomicBool,
@@ -141,7 +141,7 @@ impl Journal {
             segment_length,
             state: Mutex::new(state),
             unflushed: Condvar::new(),
-            written: watch::Sender::new(last),
+            published: watch::Sender::new(last),
             rolled: Notify::new(),
             lacks_spare: AtomicBool::new(false),
             blockages: Arc::default(),
@@ -150,7 +150,7 @@ impl Journal {
 
     /// The index of the newest record.
     pub fn last(&self) -> Index {
-        *self.written.borrow()
+        self.state.lock().last
     }
 
     /// The newest record's index, and where each database stands after it.
@@ -212,12 +212,15 @@ impl Journal {
         while state.recent_size > RECENT_SIZE_MAX {
             state.recent_size -= state.recent.pop_front().map_or(0, |oldest| oldest.size());
         }
-        self.written.send_replace(record.index);
         Ok(record)
     }
 
-    /// Has what was appended flushed. Calling it once for several records saves flushes.
-    pub fn request_flush(&self) {
+    /// Has what was appended flushed, and wakes the readers. Records that are published together
+    /// make one batch.
+    pub fn publish(&self) {
+        let state = self.state.lock();
+        self.published.send_if_modified(|published| std::mem::replace(published, state.last) < state.last);
+        drop(state);
         self.unflushed.notify_one();
     }
 
@@ -246,7 +249,7 @@ impl Journal {
     pub fn flush_forever(&self, mut report: impl FnMut(Index)) {
         let mut state = self.state.lock();
         while !state.closed {
-            if state.flushed == state.last {
+            if state.flushed >= *self.published.borrow() {
                 self.unflushed.wait(&mut state);
                 continue;
             }
