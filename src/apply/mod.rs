@@ -81,7 +81,7 @@ impl Applier {
             writer,
             generation,
             applied,
-            recorded: 0,
+            recorded: applied,
         })
     }
 
@@ -130,7 +130,7 @@ impl Applier {
             self.pending.iter().take_while(|record| !record.is_heavy() && record.tenure == first.tenure).count()
         };
         let batch: Vec<Arc<Record>> = self.pending.drain(..count).collect();
-        let mut floor = self.applied.min(self.journal.flushed());
+        let mut floor = self.floor();
         if first.database_changes().next().is_some() && self.is_new(&first) {
             self.change_databases(&first).await?;
             floor = first.index;
@@ -156,7 +156,7 @@ impl Applier {
 
     /// Stores the positions that have moved only in memory, and closes connections that are idle.
     pub async fn checkpoint(&mut self) -> Result<()> {
-        let stamp = Stamp { journal: &self.journal, floor: self.applied.min(self.journal.flushed()) };
+        let stamp = Stamp { journal: &self.journal, floor: self.floor() };
         try_join_all(self.targets.values_mut().map(|target| target.checkpoint(stamp))).await?;
         self.recorded = self.applied;
         Ok(())
@@ -169,9 +169,14 @@ impl Applier {
 
     /// Turns a former lead, whose own records have all been passed, into a follower.
     pub async fn retire(&mut self) -> Result<()> {
-        let stamp = Stamp { journal: &self.journal, floor: self.applied.min(self.journal.flushed()) };
+        let stamp = Stamp { journal: &self.journal, floor: self.floor() };
         try_join_all(self.targets.values_mut().map(|target| target.retire(stamp))).await?;
         Ok(slots::drop_all(&mut self.node.connect(HOME).await?).await?)
+    }
+
+    /// What a transaction may store as the floor: no record up to it is held only in memory.
+    fn floor(&self) -> Index {
+        self.recorded.min(self.journal.flushed())
     }
 
     fn is_new(&self, record: &Record) -> bool {
@@ -184,6 +189,7 @@ impl Applier {
         while self.journal.flushed() < record.index {
             tokio::time::sleep(Duration::from_millis(1)).await;
         }
+        self.checkpoint().await?;
         let own = self.tenure() == Some(&record.tenure);
         let existing = self.node.databases().await?;
         let home =

@@ -19,7 +19,7 @@ use crate::position::{Index, Position};
 use crate::wire::backend::code;
 use crate::wire::{self, Malformed};
 
-/// A follower's connection is closed after this many checkpoints without work.
+/// A connection is closed after this many checkpoints without work.
 const IDLE_CHECKPOINTS_MAX: u32 = 60;
 const ADVANCE: &str = "UPDATE lockstep.progress SET epoch = $1, lsn = $2, journal = $3, floor = $4 WHERE (epoch, lsn, writer) = ($5, $6, $7)";
 
@@ -43,9 +43,12 @@ pub struct Target {
 }
 
 impl Target {
-    /// Gives `None` for a database that has no Lockstep in it.
+    /// Gives `None` for a database that has no Lockstep in it, or has just been dropped.
     pub async fn open(node: &Node, name: &str, writer: &str, generation: u64) -> Result<Option<Target>> {
-        let mut pipeline = Pipeline::connect(node, name).await?;
+        let mut pipeline = match Pipeline::connect(node, name).await {
+            Err(error) if error.has_code(code::NO_SUCH_DATABASE) => return Ok(None),
+            connected => connected?,
+        };
         if !install::is_installed(pipeline.connection()).await? {
             return Ok(None);
         }
@@ -56,7 +59,7 @@ impl Target {
             name: name.into(),
             writer: writer.into(),
             pipeline: Some(pipeline),
-            idle_checkpoints: 0,
+            idle_checkpoints: IDLE_CHECKPOINTS_MAX,
             stored,
             position,
         }))
@@ -116,8 +119,7 @@ impl Target {
                 outcome => outcome,
             };
         }
-        // On the lead, an open connection would get in the way of DROP DATABASE.
-        if self.idle_checkpoints > if self.stored.tenure.is_empty() { IDLE_CHECKPOINTS_MAX } else { 1 } {
+        if self.idle_checkpoints > IDLE_CHECKPOINTS_MAX {
             self.close();
         }
         Ok(())
@@ -166,6 +168,8 @@ fn log_names(pipeline: &mut Pipeline, record: &Record) {
     let entries =
         record.operations.iter().flat_map(|operation| operation.entries.iter().map(move |entry| (operation, entry)));
     for (ordinal, (Operation { definition, role, settings, .. }, entry)) in entries.enumerate() {
+        // An application's own settings can hold its keys.
+        let settings: BTreeMap<_, _> = settings.iter().filter(|(name, _)| !name.contains('.')).collect();
         let entry = json!({ "operation": entry.operation, "kind": entry.kind, "name": entry.name, "old_name": entry.old_name,
                             "definition": definition, "role": role, "settings": settings });
         let values = [

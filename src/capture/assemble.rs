@@ -10,7 +10,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::copy_text::CopyText;
 use super::note::{self, Note, SequenceState, Statements};
 use crate::journal::change::{self, Change, RowChange, Table, tag};
-use crate::journal::record::{Operation, Record, Sequence};
+use crate::journal::record::{Operation, Record};
 use crate::journal::{Journal, Mark, Spool};
 use crate::position::Lsn;
 use crate::wire::{Fields, Malformed};
@@ -23,20 +23,15 @@ const NOTE_COLUMN: usize = 1;
 pub struct Commit {
     /// Where its commit record ends.
     pub end: Lsn,
-    /// Its operations, sequences, id and time. The rest is for the caller and the journal to fill.
+    /// Its operations, id and time. The rest is for the caller and the journal to fill.
     pub record: Record,
+    /// What it read of sequences, each with its stamp.
+    pub readings: Vec<(Lsn, SequenceState)>,
     pub spool: Spool,
     /// The tokens of the tickets and fences in it. Anyone can write one, but only the proxy knows
     /// which it waits for.
     pub tokens: Vec<Bytes>,
     pub changes_schema: bool,
-}
-
-impl Commit {
-    /// Whether it has anything for the journal.
-    pub fn has_content(&self) -> bool {
-        !self.spool.is_empty() || !self.record.sequences.is_empty()
-    }
 }
 
 struct Relation {
@@ -81,19 +76,11 @@ pub struct Assembler {
     open: FxHashMap<u32, Transaction>,
     /// The transaction whose messages are coming, and whether they are a piece of a streamed one.
     current: Option<(u32, bool)>,
-    /// The newest stamp and value seen for each sequence.
-    stamps: FxHashMap<u32, (Lsn, i64)>,
 }
 
 impl Assembler {
     pub fn new(journal: Arc<Journal>) -> Assembler {
-        Assembler {
-            journal,
-            relations: FxHashMap::default(),
-            open: FxHashMap::default(),
-            current: None,
-            stamps: FxHashMap::default(),
-        }
+        Assembler { journal, relations: FxHashMap::default(), open: FxHashMap::default(), current: None }
     }
 
     pub fn is_busy(&self) -> bool {
@@ -179,22 +166,8 @@ impl Assembler {
         let (end, committed_at) = (Lsn(fields.u64()?), fields.u64()? as i64);
         let Some(transaction) = self.open.remove(&xid) else { return Ok(None) };
         let Transaction { spool, operations, sequences, tokens, changes_schema, .. } = transaction;
-        let sequences = sequences.into_iter().filter_map(|(stamp, state)| self.if_newest(stamp, state)).collect();
-        let record = Record { xid, committed_at, operations, sequences, ..Record::default() };
-        Ok(Some(Commit { end, record, spool, tokens, changes_schema }))
-    }
-
-    /// Transactions can commit in another order than they read a sequence in, and an older
-    /// reading must not take it back.
-    fn if_newest(
-        &mut self,
-        stamp: Lsn,
-        SequenceState(id, name, value, called, rising): SequenceState,
-    ) -> Option<Sequence> {
-        let reading = (stamp, if rising { value } else { !value });
-        let newest = self.stamps.entry(id).or_insert(reading);
-        *newest = reading.max(*newest);
-        (*newest == reading).then_some(Sequence { name, value, called })
+        let record = Record { xid, committed_at, operations, ..Record::default() };
+        Ok(Some(Commit { end, record, readings: sequences, spool, tokens, changes_schema }))
     }
 }
 

@@ -5,6 +5,7 @@
 mod assemble;
 mod copy_text;
 mod note;
+mod sequences;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -12,6 +13,7 @@ use std::time::{Duration, Instant};
 use assemble::Assembler;
 pub use assemble::Commit;
 use bytes::{Buf, BufMut};
+pub use sequences::Sequences;
 
 use crate::journal::Journal;
 use crate::node::{Connection, Error, Node, Result, slots};

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use tokio::sync::{Notify, watch};
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, timeout_at};
 
 use super::gate::{Gate, Marks};
 use crate::config::{Config, Timeouts};
@@ -26,6 +26,8 @@ pub struct Arrival {
     pub index: Index,
     /// It waits for lagging nodes too.
     pub heavy: bool,
+    /// Its ticket said that it left something for a sweep to record.
+    pub needs_sweep: bool,
 }
 
 /// A token that is being looked out for, until this is dropped.
@@ -128,7 +130,9 @@ impl Commits {
         Ticket { token, arrival, commits: self.clone() }
     }
 
-    pub(super) fn arrive(&self, token: &[u8], arrival: Arrival) {
+    pub(super) fn arrive(&self, message: &[u8], xid: u32, index: Index, heavy: bool) {
+        let token = message.strip_suffix(b"+").unwrap_or(message);
+        let arrival = Arrival { xid, index, heavy, needs_sweep: token.len() < message.len() };
         if let Some(sender) = Token::parse(token).and_then(|token| self.tickets.lock().remove(&token)) {
             sender.send_replace(Some(arrival));
         }
@@ -144,10 +148,14 @@ impl Commits {
     }
 
     /// Waits until a commit may be acknowledged. Says `false` if too few nodes are left for that.
-    pub async fn replicated(&self, Arrival { index, heavy, .. }: Arrival) -> bool {
+    /// The time that followers may hold it up counts from `since`.
+    pub async fn replicated(&self, Arrival { index, heavy, .. }: Arrival, since: Instant) -> bool {
         let mark: fn(&Marks) -> Index = if heavy { |marks| marks.everywhere } else { |marks| marks.active };
         let mut enough_at = Instant::now();
-        while timeout(self.timeouts.lag, self.reach(mark, index)).await.is_err() {
+        // Where capture has used that time up, followers still get a little.
+        let mut deadline = (since + self.timeouts.lag).max(enough_at + self.timeouts.lag / 4);
+        while timeout_at(deadline, self.reach(mark, index)).await.is_err() {
+            deadline = Instant::now() + self.timeouts.lag;
             if !self.is_short() {
                 enough_at = Instant::now();
             } else if enough_at.elapsed() >= self.timeouts.node {

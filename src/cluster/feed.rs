@@ -10,11 +10,10 @@ use std::time::Duration;
 
 use tokio::time::{Instant, MissedTickBehavior, sleep, sleep_until, timeout};
 
-use super::commits::Arrival;
 use super::database::Database;
 use super::lead::Lead;
 use super::pace::Pace;
-use crate::capture::{Commit, Event, Stream};
+use crate::capture::{Commit, Event, Sequences, Stream};
 use crate::journal::record::Record;
 use crate::node;
 use crate::position::{Index, Lsn, Position};
@@ -81,6 +80,7 @@ pub async fn run(lead: Arc<Lead>, database: Arc<Database>) {
         last_index: lead.commits.journal.last(),
         unconfirmed: VecDeque::new(),
         pace: Pace::new(Instant::now()),
+        sequences: Sequences::default(),
     };
     let mut breaks = 0;
     loop {
@@ -126,6 +126,7 @@ struct Feed<'a> {
     /// Points in the stream, each with the index that must be recorded before the slot may go there.
     unconfirmed: VecDeque<(Index, Lsn)>,
     pace: Pace,
+    sequences: Sequences,
 }
 
 impl Feed<'_> {
@@ -199,8 +200,9 @@ impl Feed<'_> {
 
     async fn commit(&mut self, commit: Commit) -> Result<(), Broken> {
         let commits = &self.lead.commits;
-        let is_new = commit.end > self.journaled && commit.has_content();
-        let Commit { end, record, spool, tokens, changes_schema } = commit;
+        let Commit { end, mut record, readings, spool, tokens, changes_schema } = commit;
+        record.sequences = self.sequences.newest(readings);
+        let is_new = end > self.journaled && !(spool.is_empty() && record.sequences.is_empty());
         let (xid, mut heavy) = (record.xid, false);
         if is_new {
             if !record.operations.is_empty() {
@@ -224,7 +226,7 @@ impl Feed<'_> {
         self.reached = self.reached.max(end);
         self.database.horizon.store(xid, Ordering::Relaxed);
         for token in tokens {
-            commits.arrive(&token, Arrival { xid, index: self.last_index, heavy });
+            commits.arrive(&token, xid, self.last_index, heavy);
         }
         Ok(())
     }

@@ -9,6 +9,7 @@ use std::time::Duration;
 use tokio::time::{MissedTickBehavior, sleep, timeout};
 
 use crate::node::{Connection, Error, HOME, Lazy, Node, Result, slots};
+use crate::wire::backend::code;
 
 const TICK: Duration = Duration::from_millis(50);
 const PING_INTERVAL: Duration = Duration::from_millis(200);
@@ -103,7 +104,11 @@ pub async fn server_start(connection: &mut Connection) -> Result<String> {
 /// Fails if the node cannot write.
 pub async fn write(home: &Lazy, limit: Duration) -> Result<()> {
     match within(limit * WRITE_PATIENCE, home.query(WRITE, &[])).await {
-        Err(Error::Server(report)) if report.has_code("57014") || report.has_code("53300") => Ok(()),
+        Err(Error::Server(report))
+            if report.has_code(code::QUERY_CANCELED) || report.has_code(code::TOO_MANY_CONNECTIONS) =>
+        {
+            Ok(())
+        }
         Err(Error::Server(report)) if !report.is_fatal() => Err(Error::Unfit(format!("it cannot write: {report}"))),
         outcome => outcome.map(drop),
     }

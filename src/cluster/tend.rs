@@ -16,8 +16,9 @@ use super::members::{Members, Standing, State};
 use super::{Cluster, audit, lead, store};
 use crate::apply::{Applier, Error};
 use crate::journal::record::Heads;
-use crate::node::{self, HOME, Lazy, Node, requirements, slots};
+use crate::node::{self, HOME, Lazy, Node, indexes, requirements, slots};
 use crate::position::Index;
+use crate::wire::backend::code;
 
 const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(1);
 /// A node that cannot be reached is tried this often. One that fails again when reached is tried
@@ -160,13 +161,16 @@ async fn claim(cluster: &Cluster, node: &Node) -> node::Result<Hold> {
 async fn follow(cluster: &Arc<Cluster>, attendance: &Attendance, after_failure: bool) -> Result<(), Error> {
     let (node, journal) = (&attendance.node, &cluster.commits.journal);
     let members = cluster.roster.current();
-    let mut applier = Applier::open(node, journal, members.generation).await?;
+    let applier = Applier::open(node, journal, members.generation).await?;
     let leads = applier.tenure() == Some(&members.tenure.id);
     if applier.tenure().is_some() {
         if after_failure {
             lead::end_orphans(&attendance.home, !leads).await?;
         }
         audit::audit(node, &applier.stored(), journal, &members.tenure).await?;
+    } else {
+        // A promotion or a retirement that was cut short leaves slots, which would hold its log.
+        slots::drop_all(&mut node.connect(HOME).await?).await?;
     }
     if node.name() == members.lead && !leads {
         return Err(Error::Diverged("it does not know that it led: it was restored from a backup, or replaced".into()));
@@ -177,17 +181,29 @@ async fn follow(cluster: &Arc<Cluster>, attendance: &Attendance, after_failure: 
     if !leads && follower.shortfall(&applier.positions(), &journal.heads().1).is_some() {
         follower.set_if(State::is_serving, State::Syncing).await;
     }
-    let mut reconnects = 0;
+    let (mut opened, mut reconnects) = (Ok(applier), 0);
     loop {
-        let before = applier.applied();
-        match follower.run(&mut applier).await {
-            Err(Error::Node(error)) if error.is_disconnect() && reconnects < RECONNECTS_MAX => {
-                reconnects = if applier.applied() > before { 0 } else { reconnects + 1 };
-                drop(applier);
-                applier = Applier::open(node, journal, cluster.roster.current().generation).await?;
+        let error = match opened {
+            Ok(mut applier) => {
+                let before = applier.applied();
+                let Err(error) = follower.run(&mut applier).await else { return Ok(()) };
+                reconnects = if applier.applied() > before { 0 } else { reconnects };
+                error
             }
-            outcome => return outcome,
+            Err(error) => error,
+        };
+        match error {
+            // Clients have taken every connection, which is no fault of the node's.
+            Error::Node(error) if error.has_code(code::TOO_MANY_CONNECTIONS) => tokio::time::sleep(RETRY_PAUSE).await,
+            Error::Node(error) if error.is_disconnect() && reconnects < RECONNECTS_MAX => reconnects += 1,
+            Error::Node(error) if error.has_code(code::UNIQUE_VIOLATION) && reconnects < RECONNECTS_MAX => {
+                let lead = cluster.current_lead().ok_or_else(|| node::Error::Unfit(error.to_string()))?;
+                indexes::release_if_being_dropped(node, &lead.node, error).await?;
+                reconnects += 1;
+            }
+            error => return Err(error),
         }
+        opened = Applier::open(node, journal, cluster.roster.current().generation).await;
     }
 }
 

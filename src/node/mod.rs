@@ -3,6 +3,7 @@
 pub mod catalog;
 mod connection;
 pub mod fingerprint;
+pub mod indexes;
 pub mod install;
 pub mod progress;
 pub mod requirements;

@@ -301,7 +301,7 @@ impl Session<'_> {
                 self.flight.take_if(|_| last);
                 self.permit = None;
             }
-            if !commits.replicated(arrival).await {
+            if !commits.replicated(arrival, started).await {
                 return Err(Loss::Unsettled("too few nodes are active".into()));
             }
             self.commits.increment(1);

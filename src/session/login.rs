@@ -6,7 +6,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::{Buf, BufMut, Bytes};
+use bytes::{Buf, BufMut, Bytes, BytesMut};
+use socket2::SockRef;
 use tokio::net::{TcpStream, UnixStream};
 use tokio::time::timeout;
 
@@ -31,6 +32,19 @@ const TLS_HANDSHAKE: u8 = 0x16;
 pub enum Incoming {
     Tcp(TcpStream),
     Unix(UnixStream),
+}
+
+impl Incoming {
+    /// Tells a client that there is no room, without waiting for it.
+    pub fn turn_away(self) {
+        let mut frame = BytesMut::new();
+        Report::fatal(code::TOO_MANY_CONNECTIONS, "sorry, too many clients already for Lockstep's limit on open files")
+            .put(&mut frame);
+        let _ = match &self {
+            Incoming::Tcp(stream) => SockRef::from(stream).send(&frame),
+            Incoming::Unix(stream) => SockRef::from(stream).send(&frame),
+        };
+    }
 }
 
 /// Why a connection ends: with a word to the client, or without.

@@ -11,6 +11,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::net::{TcpListener, UnixListener};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -22,6 +23,8 @@ use login::Incoming;
 /// A listener pauses this long when it runs out of file descriptors or the like.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 const BACKLOG: u32 = 4096;
+/// File descriptors that clients, at two each, must leave for the journal and the nodes.
+const RESERVED_DESCRIPTORS: u64 = 512;
 
 /// What all sessions share.
 pub struct Server {
@@ -33,6 +36,7 @@ pub struct Server {
     /// Tells sessions that the proxy is stopping.
     stopping: CancellationToken,
     sessions: TaskTracker,
+    clients_max: usize,
 }
 
 /// The sockets that clients connect to.
@@ -53,6 +57,7 @@ impl Server {
             mock_secret,
             stopping: CancellationToken::new(),
             sessions: TaskTracker::new(),
+            clients_max: clients_max()?,
         }))
     }
 
@@ -88,6 +93,7 @@ impl Server {
                 Some(accepted) = async { Some(listeners.unix.as_ref()?.0.accept().await) } => accepted.map(|(stream, _)| Incoming::Unix(stream)),
             };
             match incoming {
+                Ok(incoming) if self.sessions.len() >= self.clients_max => incoming.turn_away(),
                 Ok(incoming) => drop(self.sessions.spawn(login::serve(self.clone(), incoming))),
                 Err(error) => {
                     tracing::warn!("cannot accept a client: {error}");
@@ -105,6 +111,13 @@ impl Server {
         self.sessions.close();
         let _ = tokio::time::timeout(Duration::from_secs(1), self.sessions.wait()).await;
     }
+}
+
+/// Takes all the file descriptors that the process may have, and says how many clients fit in them.
+fn clients_max() -> anyhow::Result<usize> {
+    let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    let limit = setrlimit(Resource::RLIMIT_NOFILE, hard, hard).map_or(soft, |()| hard);
+    Ok(usize::try_from(limit - RESERVED_DESCRIPTORS.min(limit / 2)).unwrap_or(usize::MAX) / 2)
 }
 
 impl Drop for Listeners {

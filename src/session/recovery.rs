@@ -39,7 +39,7 @@ impl Session<'_> {
     /// Leaves the session with a new backend, or says why it must end.
     pub async fn recover(&mut self, loss: Loss) -> Result<(), Refused> {
         let (old, pid) = (self.link.lead.clone(), self.link.pid());
-        (self.link.socket, self.admission, self.permit) = (None, None, None);
+        (self.link.socket, self.admission) = (None, None);
         let (farewell, trouble) = match loss {
             Loss::Ended(report) => (Some(report).filter(|_| !old.is_lost()), None),
             Loss::Unsettled(reason) => (None, Some(reason)),
@@ -47,6 +47,11 @@ impl Session<'_> {
         };
         // On a server that runs on, the end of a backend is the end of its session.
         let farewell = if old.is_running().await { farewell } else { None };
+        if let Some(mut permit) = self.permit.take() {
+            // The statement may have got far enough to create, rename or drop its database.
+            let record = async { old.end_backend(pid, &old).await.and(permit.finish().await) };
+            self.link.loss.run_until_cancelled(record).await;
+        }
         if self.relay.is_mid_frame() {
             return Err(Refused(None));
         }
@@ -129,12 +134,15 @@ impl Session<'_> {
             Some(_) if arrived != Some(self.tickets.len() - 1) => {
                 Outcome::Unknown("the lead was lost between the commits of one query".into())
             }
+            Some(arrival) if arrival.needs_sweep || self.relay.has_trusted_in_vain() => {
+                Outcome::Unknown("the lead was lost before all that the commit did was recorded".into())
+            }
             Some(arrival) => Outcome::Committed(arrival),
             None => return Ok(Outcome::NotCommitted),
         };
         let owed = if let Outcome::Committed(arrival) = outcome { Some(arrival) } else { fence };
         match owed {
-            Some(arrival) if !old.commits.replicated(arrival).await => {
+            Some(arrival) if !old.commits.replicated(arrival, tokio::time::Instant::now()).await => {
                 Ok(Outcome::Unknown("too few nodes are active".into()))
             }
             _ => Ok(outcome),

@@ -88,6 +88,7 @@ const fn refused(what: &'static str, hint: &'static str) -> Kind {
 impl Statement {
     /// Classifies the text of one statement.
     pub fn new(text: &[u8], dialect: Dialect) -> Statement {
+        let text = from_first_word(text, dialect);
         let lexer = Lexer::new(text, dialect);
         let kind = match lexer.clone().next() {
             Some(first) if first.is_any(&["select", "insert", "update", "delete", "with", "values"]) => Kind::Other,
@@ -136,6 +137,11 @@ impl Statement {
     }
 }
 
+/// A statement can come after empty ones.
+fn from_first_word(text: &[u8], dialect: Dialect) -> &[u8] {
+    &text[Lexer::new(text, dialect).find(|token| !token.is(";")).map_or(0, |token| token.start)..]
+}
+
 /// Adds what the body of a DO block mentions.
 fn include_block(mentions: &mut Mentions, mut lexer: Lexer, dialect: Dialect) {
     if !lexer.next().is_some_and(|first| first.is("do")) {
@@ -155,11 +161,10 @@ fn include_block(mentions: &mut Mentions, mut lexer: Lexer, dialect: Dialect) {
 /// Whether a statement would behave differently in the extended protocol, where `$1` is a parameter,
 /// FETCH ignores BINARY, and the statement's own portal shows as a cursor.
 pub fn needs_simple_protocol(text: &[u8], dialect: Dialect) -> bool {
-    let first = Lexer::new(text, dialect).next().map_or(0, |token| token.start);
-    Lexer::new(text, dialect).any(|token| {
+    Lexer::new(from_first_word(text, dialect), dialect).any(|token| {
         token.kind == TokenKind::Parameter
             || token.is("pg_cursors")
-            || token.start == first && token.is_any(&["fetch", "execute"])
+            || token.start == 0 && token.is_any(&["fetch", "execute"])
     })
 }
 
@@ -280,7 +285,7 @@ mod tests {
             Kind::Database(DatabaseCommand::Create { name: name.into(), template: template.into() })
         };
         for (text, expected) in [
-            ("/* x */ END;", Kind::Commit { chain: false }),
+            ("; /* x */ END;", Kind::Commit { chain: false }),
             ("commit and no chain", Kind::Commit { chain: false }),
             ("ROLLBACK WORK AND CHAIN", Kind::Rollback { chain: true }),
             ("rollback transaction to s", Kind::RollbackToSavepoint),

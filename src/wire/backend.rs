@@ -12,6 +12,7 @@ pub mod code {
     pub const OUTCOME_UNKNOWN: &str = "08007";
     pub const PROTOCOL_VIOLATION: &str = "08P01";
     pub const NOT_SUPPORTED: &str = "0A000";
+    pub const UNIQUE_VIOLATION: &str = "23505";
     pub const READ_ONLY: &str = "25006";
     pub const INVALID_AUTHORIZATION: &str = "28000";
     pub const INVALID_PASSWORD: &str = "28P01";
@@ -19,6 +20,8 @@ pub mod code {
     pub const SERIALIZATION_FAILURE: &str = "40001";
     pub const INSUFFICIENT_RESOURCES: &str = "53000";
     pub const DISK_FULL: &str = "53100";
+    pub const TOO_MANY_CONNECTIONS: &str = "53300";
+    pub const QUERY_CANCELED: &str = "57014";
     pub const LIMIT_EXCEEDED: &str = "53400";
     pub const OBJECT_IN_USE: &str = "55006";
     pub const LOCK_NOT_AVAILABLE: &str = "55P03";

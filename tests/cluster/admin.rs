@@ -68,6 +68,20 @@ fn toggling_and_switching_under_load_costs_no_error_and_leaves_no_gap() {
 }
 
 #[test]
+fn a_lead_that_has_just_written_in_two_databases_hands_over_cleanly() {
+    let cluster = Cluster::start();
+    cluster.sql("CREATE DATABASE other");
+    let (mut home, mut other) = (cluster.connect(), cluster.connect_to("other"));
+    other.run("CREATE TABLE t (n int)");
+    for next in ["b", "c", "a"] {
+        other.run("INSERT INTO t VALUES (1)");
+        home.run(&format!("CREATE TABLE {next} ()"));
+        cluster.admin("POST", &format!("/v1/nodes/{next}/promote"));
+    }
+    cluster.assert_in_lockstep();
+}
+
+#[test]
 fn a_switchover_waits_for_an_open_transaction_only_up_to_a_limit() {
     let cluster = Cluster::with(&format!("{CALM}\ndrain = '300ms'"));
     let mut session = cluster.connect();

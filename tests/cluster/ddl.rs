@@ -53,7 +53,7 @@ fn tables_made_by_queries_hold_the_leads_rows() {
 
 #[test]
 fn new_columns_and_rewrites_end_with_the_leads_values() {
-    replicates(&[
+    let cluster = replicates(&[
         "CREATE TABLE t (id int PRIMARY KEY, note text); INSERT INTO t SELECT g, E'a\\tb\\\\' || repeat('é', g) FROM generate_series(1, 2000) g",
         "CREATE TABLE child (id int REFERENCES t); INSERT INTO child VALUES (1), (1)",
         "ALTER TABLE t ADD made timestamptz DEFAULT now(), ADD who text DEFAULT session_user",
@@ -61,12 +61,15 @@ fn new_columns_and_rewrites_end_with_the_leads_values() {
         "ALTER TABLE t ADD token uuid UNIQUE DEFAULT gen_random_uuid(), ADD n serial, ADD i int GENERATED ALWAYS AS IDENTITY",
         "ALTER TABLE t ADD CHECK (id < 0) NOT VALID; ALTER TABLE t ALTER id TYPE bigint, ALTER note TYPE text USING note || random()",
         "SET app.tenant = 'x'; ALTER TABLE child ADD tenant text DEFAULT current_setting('app.tenant')",
+        "CREATE FUNCTION tenant() RETURNS text LANGUAGE plpgsql STABLE AS 'BEGIN RETURN current_setting(''app.tenant''); END'",
+        "ALTER TABLE child ADD again text NOT NULL DEFAULT tenant()",
         "CREATE FUNCTION logged() RETURNS int LANGUAGE sql AS 'INSERT INTO child (id) VALUES (2) RETURNING id'",
         "CREATE TABLE p (k int) PARTITION BY HASH (k); CREATE TABLE p0 PARTITION OF p FOR VALUES WITH (MODULUS 1, REMAINDER 0); INSERT INTO p VALUES (1), (2)",
         "ALTER TABLE p ADD r float8 DEFAULT random() + logged()",
         "SET TimeZone = 'Asia/Tokyo'; SET DateStyle = 'SQL, DMY'; ALTER TABLE child ALTER made TYPE timestamp, ADD d date DEFAULT '01/02/2020'",
         "CREATE VIEW frozen AS SELECT 'now'::timestamptz",
     ]);
+    assert_eq!(cluster.sql("SELECT count(*) FROM lockstep.names WHERE settings ? 'app.tenant'"), "0");
 }
 
 #[test]
@@ -102,6 +105,29 @@ fn partitions_and_the_concurrent_forms_replicate_even_when_they_fail() {
         "ALTER TABLE p DETACH PARTITION rest FINALIZE",
         "TRUNCATE p RESTART IDENTITY",
     ]);
+    cluster.assert_in_lockstep();
+}
+
+#[test]
+fn duplicates_that_overtake_the_concurrent_drop_of_a_unique_index_fail_no_follower() {
+    let cluster = replicates(&[
+        "CREATE TABLE t (id serial PRIMARY KEY, n int); CREATE UNIQUE INDEX i ON t (n); INSERT INTO t (n) VALUES (1)",
+    ]);
+    let [mut dropper, mut first, mut second] = [(); 3].map(|()| cluster.connect());
+    let index_is = |state: &str| {
+        until("the drop waits", || {
+            cluster.sql(&format!("SELECT {state} AND EXISTS (SELECT FROM pg_locks WHERE NOT granted) FROM pg_index WHERE indexrelid = 'i'::regclass")) == "t"
+        })
+    };
+    first.run("BEGIN; LOCK t IN ACCESS SHARE MODE");
+    let dropping = std::thread::spawn(move || dropper.run("DROP INDEX CONCURRENTLY i"));
+    index_is("NOT indisvalid");
+    second.run("BEGIN; LOCK t IN ACCESS SHARE MODE");
+    first.run("COMMIT");
+    index_is("NOT indisready");
+    first.run("INSERT INTO t (n) VALUES (1)");
+    second.run("COMMIT");
+    dropping.join().unwrap();
     cluster.assert_in_lockstep();
 }
 

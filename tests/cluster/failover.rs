@@ -148,6 +148,34 @@ fn a_commit_that_reached_the_journal_succeeds_although_its_reply_died_with_the_l
 }
 
 #[test]
+fn an_earlier_commit_of_the_same_query_is_never_reported_as_rolled_back() {
+    let cluster = Cluster::start();
+    cluster.sql(TABLE);
+    let (mut raw, mut blocker) = (Raw::log_in(cluster.port), cluster.node("a").connect_to("postgres"));
+    blocker.run("SELECT pg_advisory_lock(1)");
+    let waits = "DO 'BEGIN RAISE NOTICE ''flush''; PERFORM pg_advisory_xact_lock(1); END'";
+    raw.send(&[wire::query(format!("INSERT INTO t VALUES (1); COMMIT; INSERT INTO t VALUES (2); {waits}"))]);
+    assert_eq!(raw.read_until(b'C', 2).last().unwrap(), "C COMMIT");
+    cluster.node("a").kill();
+    assert_contains(&raw.read_until(b'Z', 1).concat(), "C40001");
+    assert_eq!(cluster.sql("SELECT id FROM t"), "1");
+}
+
+#[test]
+fn clients_that_take_every_connection_do_not_fail_the_lead() {
+    let mut cluster = Cluster::unstarted(CALM, "max_connections = 25");
+    cluster.serve();
+    let mut session = cluster.connect();
+    cluster.node("a").sql("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE query LIKE '%lockstep.progress%' AND pid <> pg_backend_pid()");
+    let crowd: Vec<Session> = std::iter::from_fn(|| Session::open(cluster.port, "postgres", "postgres").ok()).collect();
+    let creating = spawn(move || session.run(TABLE));
+    until("the followers have it", || cluster.node("c").sql("SELECT to_regclass('t') IS NULL") == "f");
+    drop(crowd);
+    creating.join().unwrap();
+    cluster.assert_in_lockstep();
+}
+
+#[test]
 fn a_session_whose_state_cannot_be_rebuilt_ends_with_57p01() {
     let cluster = Cluster::start();
     cluster.node("a").sql("SELECT lo_unlink(lo_creat(-1))");

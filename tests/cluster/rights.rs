@@ -44,6 +44,14 @@ fn code_that_a_tables_owner_wrote_gets_no_more_rights_on_a_follower() {
              CREATE TRIGGER u BEFORE TRUNCATE ON # EXECUTE FUNCTION sly_trigger(); ALTER TABLE # ENABLE ALWAYS TRIGGER t, ENABLE ALWAYS TRIGGER u",
         ),
         (
+            "ranged",
+            "CREATE FUNCTION gap(a int, b int) RETURNS float8 LANGUAGE sql IMMUTABLE
+               AS 'SELECT CASE current_user WHEN ''mallory'' THEN a - b ELSE public.promote() END';
+             CREATE TYPE r AS RANGE (subtype = int, subtype_diff = gap);
+             CREATE TABLE # (id serial, n int, v r DEFAULT r((random() * 9999)::int, 10000)); CREATE INDEX ON # USING gist (v);
+             INSERT INTO # (n) SELECT 1 FROM generate_series(1, 400)",
+        ),
+        (
             "casted",
             "CREATE TYPE e AS ENUM ('x'); CREATE FUNCTION to_e(text) RETURNS e LANGUAGE sql AS 'SELECT public.grasp(); SELECT ''x''::public.e';
              CREATE CAST (text AS e) WITH FUNCTION to_e AS IMPLICIT; CREATE TABLE # (id serial, n int, e e DEFAULT 'x')",

@@ -11,6 +11,9 @@ fn a_sequence_is_on_every_node_before_the_acknowledgement_however_it_moved() {
     session.run(
         "CREATE SEQUENCE s; CREATE SEQUENCE down INCREMENT -1; CREATE SEQUENCE cached CACHE 10;
          CREATE TABLE t (id serial PRIMARY KEY, label text DEFAULT 'n' || nextval('down'));
+         CREATE TABLE whole (id int GENERATED ALWAYS AS IDENTITY, k int) PARTITION BY LIST (k);
+         CREATE TABLE part PARTITION OF whole FOR VALUES IN (1);
+         DO 'BEGIN ALTER TABLE part ALTER id SET DEFAULT 0; EXCEPTION WHEN syntax_error THEN /* 17 and later */ END';
          CREATE TABLE fired (n int); CREATE TABLE deferred (n int); CREATE VIEW drawing AS SELECT nextval('s');
          CREATE FUNCTION draw() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN EXECUTE 'SELECT next' || 'val(''s'')'; RETURN NULL; END $$;
          CREATE FUNCTION quiet() RETURNS bigint LANGUAGE plpgsql STABLE AS 'BEGIN RETURN nextval(''cached''); END';
@@ -22,6 +25,8 @@ fn a_sequence_is_on_every_node_before_the_acknowledgement_however_it_moved() {
         "SELECT nextval(name) FROM (VALUES ('s')) v (name)",
         "SELECT * FROM drawing",
         "SELECT quiet()",
+        "; SELECT nextval('s')",
+        "INSERT INTO part (k) VALUES (1)",
         "SELECT setval('s', 5, false)",
         "INSERT INTO t DEFAULT VALUES",
         "INSERT INTO t (label) VALUES ('x') ON CONFLICT DO NOTHING; DELETE FROM t",
@@ -33,7 +38,8 @@ fn a_sequence_is_on_every_node_before_the_acknowledgement_however_it_moved() {
         "DO 'BEGIN PERFORM nextval(''s''); COMMIT; END'",
         "TRUNCATE t RESTART IDENTITY",
     ];
-    let values = "SELECT s.last_value, s.is_called, down.last_value, cached.last_value, t.last_value, t.is_called FROM s, down, cached, t_id_seq t";
+    let values = "SELECT s.last_value, s.is_called, down.last_value, cached.last_value, t.last_value, t.is_called, w.last_value, w.is_called
+ FROM s, down, cached, t_id_seq t, whole_id_seq w";
     // First right after DDL, when the proxy does not trust its catalog, and then once it does.
     for _ in 0..2 {
         for statement in statements {
@@ -42,6 +48,7 @@ fn a_sequence_is_on_every_node_before_the_acknowledgement_however_it_moved() {
         }
         cluster.until_plain("INSERT INTO t DEFAULT VALUES");
     }
+    session.run("SELECT setval('s', 60); ALTER SEQUENCE s MINVALUE 60 START 60");
     session.run("ALTER SEQUENCE s RESTART 77");
     assert_eq!(cluster.on_every_node("SELECT last_value, is_called FROM s"), "77|f");
     cluster.assert_in_lockstep();

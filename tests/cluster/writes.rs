@@ -37,6 +37,7 @@ fn a_commit_is_on_every_node_by_the_time_that_its_client_hears() {
         "BEGIN; INSERT INTO t VALUES (#); COMMIT",
         "SET synchronous_commit = off; INSERT INTO t VALUES (#)",
         "CALL p(#)",
+        ";INSERT INTO t VALUES (#)",
         "DO 'BEGIN CALL p(#); PERFORM 1/0; END'",
         "INSERT INTO t VALUES (#); COMMIT; SELECT 1/0",
     ];

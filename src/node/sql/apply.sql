@@ -311,7 +311,8 @@ CREATE FUNCTION lockstep.runs_users_code(types oid[], trees text) RETURNS boolea
 BEGIN
   IF types <> '{}' THEN
     trees := concat(trees, (SELECT string_agg(CASE WHEN convalidated THEN conbin::text ELSE '{COERCETODOMAIN ' END, '') FROM pg_constraint WHERE contypid = ANY (types)),
-                    (SELECT string_agg(':funcid ' || castfunc, ' ') FROM pg_cast WHERE castsource = ANY (types)));
+                    (SELECT string_agg(':funcid ' || castfunc, ' ') FROM pg_cast WHERE castsource = ANY (types)),
+                    (SELECT string_agg(':funcid ' || rngsubdiff::oid, ' ') FROM pg_range WHERE rngtypid = ANY (types)));
   END IF;
   RETURN coalesce(trees, '') ~ '\{(COERCETODOMAIN|COERCEVIAIO|SQLVALUEFUNCTION|ROWCOMPAREEXPR) ' OR EXISTS (
     SELECT FROM pg_proc WHERE oid = ANY (ARRAY(SELECT m[1]::oid FROM regexp_matches(trees, ':(?:op)?funcid (\d+)', 'g') m))

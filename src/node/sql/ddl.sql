@@ -63,6 +63,8 @@ BEGIN
     IF starts_with(source, '/*lockstep*/') THEN
       source := coalesce(current_setting('lockstep.statement', true), '');
     END IF;
+    -- The words of a migration's heading are not the statement's.
+    source := regexp_replace(source, '^(\s|;|--[^\n\r]*)+', '');
   ELSIF NOT starts_with(frames, 'SQL statement "') THEN
     bodies := ARRAY(SELECT DISTINCT prosrc FROM pg_proc JOIN pg_language l ON l.oid = prolang
                      WHERE lanname = 'sql' AND starts_with(frames, format('SQL function "%s" ', proname)) AND prosrc ~* split_part(tag, ' ', 1));
@@ -191,7 +193,7 @@ BEGIN
     after := ARRAY(SELECT format('UPDATE pg_proc SET proconfig = %L WHERE oid = %L::regprocedure', proconfig, oid::regprocedure) FROM pg_proc WHERE oid = main.objid);
   ELSIF tag = 'CREATE INDEX' THEN
     before := ARRAY[format('SELECT lockstep.drop_placeholder(%L)', main.object_identity)];
-  ELSIF tag IN ('CREATE EXTENSION', 'ALTER EXTENSION') AND source !~* '\m(add|drop|set\s+schema)\M' THEN
+  ELSIF tag = 'CREATE EXTENSION' OR tag = 'ALTER EXTENSION' AND source ~* '\mupdate\M' THEN
     -- A follower's run of the script fills these too, so the lead's rows take their place.
     reloads := ARRAY(SELECT c.oid FROM pg_extension e JOIN pg_depend ON refobjid = e.oid AND deptype = 'e' JOIN pg_class c ON c.oid = objid
                       WHERE lockstep.written(e.xmin, NULL) AND classid = 'pg_class'::regclass AND relkind = 'r' AND relpersistence = 'p');
@@ -250,6 +252,16 @@ BEGIN
   PERFORM lockstep.reload(oid) FROM pg_class WHERE oid = ANY (reloads) AND relpersistence = 'p';
 END $$;
 
+-- The application's own settings that a statement reads, itself or in functions that it names.
+CREATE FUNCTION lockstep.settings_read_by(source text) RETURNS text[] LANGUAGE sql BEGIN ATOMIC
+  WITH RECURSIVE texts (text) AS (
+    VALUES (source COLLATE "C")
+    UNION SELECT coalesce(pg_get_function_sqlbody(oid), prosrc) FROM texts, regexp_matches(text, '(\w+)"?\s*\(', 'g') called, pg_proc
+           WHERE proname IN (called[1], lower(called[1])) AND oid >= 16384)
+  SELECT ARRAY(SELECT m[1] FROM texts, regexp_matches(text, $r$current_setting\s*\(\s*'(\w+\.[\w.]+)'$r$, 'gi') m
+                WHERE NOT EXISTS (SELECT FROM pg_settings WHERE name = lower(m[1])));
+END;
+
 -- Does the work of every event trigger. It takes its arguments on trust, so it first checks that
 -- lockstep.on_ddl is its caller: no other statement can show as that frame and still parse.
 CREATE FUNCTION lockstep.record_ddl(event text, tag text, role name, search_path text, conforming text) RETURNS void
@@ -293,6 +305,11 @@ BEGIN
     PERFORM lockstep.record_untraced(false);
     IF tag = 'DROP EXTENSION' AND lockstep.source(frames, tag) ~* '\mplpgsql\M' THEN
       CALL lockstep.refuse('DROP EXTENSION plpgsql', 'Its own functions need that language.');
+    ELSIF tag IN ('ALTER SEQUENCE', 'ALTER TABLE') AND lockstep.source(frames, tag) ~* '\m(min|max)value\M|\mas\s+(small)?int' THEN
+      -- New bounds are checked against the value, which a ticket would bring only afterwards.
+      PERFORM lockstep.note('script', to_json(format('SELECT setval(%L, %s)', oid::regclass, pg_sequence_last_value(oid))))
+         FROM pg_class WHERE oid = ANY (ARRAY(SELECT relation FROM pg_lock_status() WHERE pid = pg_backend_pid() AND mode = 'RowExclusiveLock'))
+          AND CASE WHEN relkind = 'S' AND relpersistence <> 't' THEN pg_sequence_last_value(oid) IS NOT NULL END;
     ELSIF tag LIKE 'ALTER %' THEN
       source := (regexp_match(lockstep.source(frames, tag), '\s((?:"[^"]+"|[\w$.])+)\s+set\s+schema\s', 'i'))[1];
       IF source IS NOT NULL THEN
@@ -338,8 +355,7 @@ BEGIN
         FROM unnest('{DateStyle, IntervalStyle, TimeZone, timezone_abbreviations, extra_float_digits, bytea_output, lc_monetary, lc_numeric,
                lc_time, array_nulls, xmloption, transform_null_equals, backslash_quote, default_tablespace, default_table_access_method,
                default_text_search_config, allow_system_table_mods}'::text[]
-             || ARRAY(SELECT m[1] FROM regexp_matches(source, $r$current_setting\s*\(\s*'(\w+\.[\w.]+)'$r$, 'gi') m
-                       WHERE tag = 'ALTER TABLE' AND NOT EXISTS (SELECT FROM pg_settings WHERE name = lower(m[1])))) name)), objects, told);
+             || CASE WHEN tag IN ('ALTER TABLE', 'ALTER DOMAIN') THEN lockstep.settings_read_by(source) END) name)), objects, told);
     -- A follower repeats whatever else the statement did, but the marks must move too.
     PERFORM lockstep.record_states(array_agg(kind), false) FROM lockstep.kinds WHERE catalog IN (SELECT unnest(lockstep.newly_written())) HAVING count(*) > 0;
   END IF;

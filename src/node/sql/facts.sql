@@ -15,8 +15,12 @@ UNION ALL
 SELECT 'insert', relname, '', 0, pg_get_expr(adbin, 0) FROM pg_attrdef JOIN relations r ON r.oid = adrelid
   JOIN pg_attribute ON (attrelid, attnum) = (adrelid, adnum) WHERE attgenerated = '' AND adbin::text ~ 'FUNCEXPR'
 UNION ALL
-SELECT 'insert', relname, '', objid, '' FROM pg_depend JOIN relations r ON r.oid = refobjid JOIN pg_sequence ON seqrelid = objid
- WHERE classid = 'pg_class'::regclass AND deptype = 'i'
+-- From version 17 on, a partition draws from its parent's identity.
+SELECT 'insert', relname, '', objid, '' FROM (
+  WITH RECURSIVE drawing (relation, objid) AS (
+    SELECT refobjid, objid FROM pg_depend JOIN pg_sequence ON seqrelid = objid WHERE classid = 'pg_class'::regclass AND deptype = 'i'
+    UNION SELECT inhrelid, objid FROM drawing JOIN pg_inherits ON inhparent = relation)
+  TABLE drawing) drawing JOIN relations r ON r.oid = relation
 UNION ALL
 SELECT 'insert', relname, '', 0, typdefault FROM pg_type t JOIN pg_attribute ON atttypid = t.oid JOIN relations r ON r.oid = attrelid
  WHERE typdefault IS NOT NULL

@@ -158,7 +158,7 @@ BEGIN
   IF current_setting('synchronous_commit') = 'off' THEN
     PERFORM set_config('synchronous_commit', 'local', true);
   END IF;
-  token := pg_logical_emit_message(true, 'lockstep', token);
+  token := pg_logical_emit_message(true, 'lockstep', token || repeat('+', unsettled::int));
   RETURN transaction::text::bigint * 2 + unsettled::int;
 END $$;
 

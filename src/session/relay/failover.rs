@@ -26,6 +26,12 @@ impl Relay {
             || self.awaited.iter().any(|awaited| matches!(awaited, Awaited::Statement(Sent { uncovered: true, .. })))
     }
 
+    /// Whether the commit under way was taken for plain by a catalog that DDL has since outdated.
+    pub fn has_trusted_in_vain(&self) -> bool {
+        let is_trusted = |awaited: &Awaited| matches!(awaited, Awaited::Statement(Sent { trusted: true, .. }));
+        !self.context.known.is_current() && (self.unsettled.trusted || self.awaited.iter().any(is_trusted))
+    }
+
     /// Takes back the replies that were being held.
     pub fn retract(&mut self, to_client: &mut BytesMut) {
         self.transcript.retract(to_client);

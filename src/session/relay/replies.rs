@@ -190,6 +190,10 @@ impl Relay {
             self.memory.complete(&sent.prepared, rolled_back);
         }
         self.transcript.pass(frame, out);
+        if sent.closes && !is_last {
+            // No later failure may take back the news of this commit.
+            self.release();
+        }
         None
     }
 
