@@ -5,7 +5,7 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use crate::harness::Cluster;
-use crate::{assert_same_rows, lockstep, median, pgbench};
+use crate::{assert_same_rows, assert_undisturbed, lockstep, median, pgbench};
 
 const WRITERS: usize = 4;
 const ROUNDS: usize = 7;
@@ -87,7 +87,7 @@ pub fn replay() {
         "A node that missed {MISSED_SECONDS} s of TPC-B at full speed replays it {:.1}x as fast.",
         median(vec![round(), round(), round()])
     );
-    assert_same_rows(&cluster);
+    assert_undisturbed(&cluster);
 }
 
 pub fn lagging() {
@@ -108,5 +108,5 @@ pub fn lagging() {
         println!("| `{statement}` | {:.1} s | {wait:.2} s |", took.as_secs_f64());
         cluster.settle();
     }
-    assert_same_rows(&cluster);
+    assert_undisturbed(&cluster);
 }

@@ -51,6 +51,12 @@ fn pgbench(cluster: &Cluster, port: u16, options: &[&str]) -> f64 {
     report.lines().find_map(|line| line.strip_prefix("tps = ")?.split(' ').next()?.parse().ok()).unwrap_or(0.0)
 }
 
+/// The load must not have cost a node, even for a moment.
+fn assert_undisturbed(cluster: &Cluster) {
+    assert!(!cluster.log().contains("is failed"), "a healthy node was taken out");
+    assert_same_rows(cluster);
+}
+
 fn assert_same_rows(cluster: &Cluster) {
     cluster.settle();
     for table in cluster.sql("SELECT tablename FROM pg_tables WHERE schemaname = 'public'").lines() {

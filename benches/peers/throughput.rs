@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use crate::harness::Cluster;
 use crate::peers::Peer;
-use crate::{assert_same_rows, lockstep, median, pgbench};
+use crate::{assert_undisturbed, lockstep, median, pgbench};
 
 const ROUNDS: usize = 3;
 const SECONDS: u32 = 5;
@@ -45,7 +45,7 @@ pub fn tpcb() {
             "| {clients} | {protocol} | {ours:.0} | {first:.0} | {second:.0} | {to_first:.2}x | {to_second:.2}x | {cost:.0} µs |"
         );
     }
-    assert_same_rows(&cluster);
+    assert_undisturbed(&cluster);
 }
 
 pub fn large() {
@@ -70,5 +70,5 @@ pub fn large() {
     let started = Instant::now();
     session.0.execute("INSERT INTO t VALUES (-1, 0, $1)", &[&"0123456789".repeat(20_000_000)]).unwrap();
     report("INSERT of one 200 MB value", started);
-    assert_same_rows(&cluster);
+    assert_undisturbed(&cluster);
 }

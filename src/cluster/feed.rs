@@ -17,6 +17,7 @@ use crate::capture::{Commit, Event, Sequences, Stream};
 use crate::journal::record::Record;
 use crate::node;
 use crate::position::{Index, Lsn, Position};
+use crate::wire::backend::code;
 
 const CONFIRM_INTERVAL: Duration = Duration::from_millis(250);
 /// A stream stays open this long after its last user, and a parked one rests this long.
@@ -103,6 +104,8 @@ pub async fn run(lead: Arc<Lead>, database: Arc<Database>) {
                 }
                 sleep(20 * RETRY_PAUSE).await;
             }
+            // Backups have taken every sender, which is no fault of the lead's.
+            Err(Broken::Node(error)) if error.has_code(code::TOO_MANY_CONNECTIONS) => sleep(RETRY_PAUSE).await,
             Err(Broken::Node(error)) => {
                 breaks = if feed.reached > before { 1 } else { breaks + 1 };
                 if error.is_outage() || breaks == BREAKS_MAX {
