@@ -8,9 +8,11 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 /// A commit is kept back no longer than this.
-const DELAY_MAX: Duration = Duration::from_millis(2);
-/// A batch is large enough with one in this many of the open transactions.
-const SHARE: usize = 2;
+const DELAY_MAX: Duration = Duration::from_millis(5);
+/// Commits that are further apart than this are not gathered.
+const GAP_MAX: Duration = Duration::from_millis(1);
+/// A batch is large enough with this percentage of the open transactions.
+const SHARE: usize = 65;
 
 pub struct Pace {
     waiting: usize,
@@ -22,11 +24,11 @@ pub struct Pace {
 
 impl Pace {
     pub fn new(now: Instant) -> Pace {
-        Pace { waiting: 0, first: now, last: now, gap: DELAY_MAX }
+        Pace { waiting: 0, first: now, last: now, gap: 2 * GAP_MAX }
     }
 
     pub fn add(&mut self, now: Instant) {
-        self.gap = (7 * self.gap + (now - self.last).min(4 * DELAY_MAX)) / 8;
+        self.gap = (7 * self.gap + (now - self.last).min(4 * GAP_MAX)) / 8;
         self.first = if self.waiting == 0 { now } else { self.first };
         (self.waiting, self.last) = (self.waiting + 1, now);
     }
@@ -39,7 +41,7 @@ impl Pace {
     /// Says whether the waiting commits go now, and if so forgets them.
     pub fn take(&mut self, open_transactions: usize, now: Instant) -> bool {
         let is_due = self.deadline().is_some_and(|deadline| {
-            now >= deadline || self.gap > DELAY_MAX / 2 || self.waiting * SHARE >= open_transactions
+            now >= deadline || self.gap > GAP_MAX || self.waiting * 100 >= open_transactions * SHARE
         });
         if is_due {
             self.waiting = 0;
@@ -68,6 +70,6 @@ mod tests {
         assert_eq!(batches(Duration::from_micros(100), 1), 1000);
         assert_eq!(batches(Duration::from_millis(5), 100), 1000);
         assert!(batches(Duration::from_micros(100), 30) < 120);
-        assert!(batches(Duration::from_micros(500), 10_000) > 100);
+        assert!(batches(Duration::from_micros(500), 10_000) > 80);
     }
 }
