@@ -87,6 +87,11 @@ impl Assembler {
         self.current.is_some()
     }
 
+    /// Whether a large transaction, which is streamed while it runs, has yet to end.
+    pub fn has_large_transaction(&self) -> bool {
+        self.open.values().any(|transaction| !transaction.savepoints.is_empty())
+    }
+
     pub fn handle(&mut self, message: Bytes) -> Result<Option<Commit>, Malformed> {
         let mut fields = Fields(&message);
         match fields.u8()? {

@@ -94,6 +94,10 @@ impl Stream {
         Ok(None)
     }
 
+    pub fn has_large_transaction(&self) -> bool {
+        self.assembler.has_large_transaction()
+    }
+
     /// Waits for more bytes.
     pub async fn fill(&mut self) -> Result<()> {
         Ok(self.connection.socket.fill().await?)

@@ -34,6 +34,8 @@ pub struct Control {
     /// All connections to the database must stay closed.
     pub suspended: bool,
     parked: bool,
+    /// A large transaction is open in the database.
+    streams_bulk: bool,
     /// Another feed waits for this one to reach that point.
     awaited: Lsn,
     /// Every commit up to here is in the journal. It is kept up only while it is awaited.
@@ -92,7 +94,13 @@ pub async fn run(lead: Arc<Lead>, database: Arc<Database>) {
         match outcome {
             Ok(()) => {
                 database.fencer.close();
-                let _ = timeout(LINGER, control.wait_for(|control| !control.parked)).await;
+                // A stream that has to keep up with a large transaction needs the processor more,
+                // and that transaction holds the log back anyway.
+                let is_needed_elsewhere =
+                    || lead.all_databases().iter().any(|other| other.control.borrow().streams_bulk);
+                while timeout(LINGER, control.wait_for(|control| !control.parked)).await.is_err()
+                    && is_needed_elsewhere()
+                {}
             }
             Err(_) if database.is_suspended() => {}
             Err(Broken::Journal(error)) => {
@@ -163,6 +171,7 @@ impl Feed<'_> {
             tokio::select! {
                 biased;
                 _ = ticks.tick() => {
+                    database.control.send_modify(|control| control.streams_bulk = stream.has_large_transaction());
                     // The slot has had the time since the last tick to take what it was told.
                     if confirmed >= stream.opened_at && self.park() {
                         return Ok(());
@@ -179,7 +188,7 @@ impl Feed<'_> {
 
     fn park(&self) -> bool {
         self.database.control.send_if_modified(|control| {
-            control.parked = control.is_idle();
+            control.parked = control.is_idle() && !control.streams_bulk;
             control.parked
         })
     }
