@@ -18,6 +18,7 @@ pub mod code {
     pub const INVALID_PASSWORD: &str = "28P01";
     pub const NO_SUCH_DATABASE: &str = "3D000";
     pub const SERIALIZATION_FAILURE: &str = "40001";
+    pub const SYNTAX_ERROR: &str = "42601";
     pub const INSUFFICIENT_RESOURCES: &str = "53000";
     pub const DISK_FULL: &str = "53100";
     pub const TOO_MANY_CONNECTIONS: &str = "53300";

@@ -182,8 +182,12 @@ DECLARE
   moves jsonb := '{}';
 BEGIN
   FOR object IN SELECT * FROM jsonb_to_recordset(objects) o (type text, object_names text[], object_args text[], owner text) LOOP
-    SELECT classid, objid, owned.owner AS owner_column, to_regrole(object.owner) wanted INTO object
-      FROM pg_get_object_address(object.type, object.object_names, object.object_args) JOIN lockstep.owned ON catalog = classid;
+    BEGIN
+      SELECT classid, objid, owned.owner AS owner_column, to_regrole(object.owner) wanted INTO object
+        FROM pg_get_object_address(object.type, object.object_names, object.object_args) JOIN lockstep.owned ON catalog = classid;
+    EXCEPTION WHEN undefined_object OR undefined_function OR undefined_table THEN
+      CONTINUE;  -- It is the lead's alone, or is a large object that has yet to come.
+    END;
     EXECUTE format('SELECT %I FROM %s WHERE oid = $1', object.owner_column, object.classid::regclass) INTO owner USING object.objid;
     IF owner <> object.wanted THEN
       moves := moves || jsonb_build_object(owner, object.wanted);

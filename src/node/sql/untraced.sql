@@ -269,18 +269,18 @@ DECLARE
   wanted text[] := CASE WHEN changed <> '{}' THEN ARRAY(SELECT kind FROM lockstep.kinds WHERE catalog = ANY (changed::oid[])) END;
 BEGIN
   -- New roles must exist before things are given to them, and old ones until things are taken away.
+  IF 'pg_shdepend'::regclass = ANY (changed) AND 'role' = ANY (wanted) THEN
+    PERFORM lockstep.note('script', to_json(format('SELECT lockstep.put(%L, %L, %L)', kind, name, state || secret)))
+       FROM lockstep.states now WHERE kind = 'role' AND NOT EXISTS (SELECT FROM lockstep.marks WHERE kind = 'role' AND (key = now.key OR name = now.name));
+  END IF;
+  IF 'pg_class'::regclass = ANY (changed) THEN
+    PERFORM lockstep.record_silent_tables();
+  END IF;
   IF 'pg_shdepend'::regclass = ANY (changed) THEN
-    IF 'role' = ANY (wanted) THEN
-      PERFORM lockstep.note('script', to_json(format('SELECT lockstep.put(%L, %L, %L)', kind, name, state || secret)))
-         FROM lockstep.states now WHERE kind = 'role' AND NOT EXISTS (SELECT FROM lockstep.marks WHERE kind = 'role' AND (key = now.key OR name = now.name));
-    END IF;
     PERFORM lockstep.record_owners();
   END IF;
   IF wanted <> '{}' THEN
     PERFORM lockstep.record_states(wanted, false);
-  END IF;
-  IF 'pg_class'::regclass = ANY (changed) THEN
-    PERFORM lockstep.record_silent_tables();
   END IF;
   IF 'pg_largeobject_metadata'::regclass = ANY (changed) OR at_commit AND lockstep.writes('pg_largeobject'::regclass) > 0 THEN
     PERFORM lockstep.record_large_objects(NULL, at_commit), pg_stat_force_next_flush();

@@ -8,7 +8,7 @@ use std::borrow::Cow;
 use bytes::Bytes;
 
 use crate::sql::lexer::{Dialect, Encoding};
-use crate::wire::backend::Report;
+use crate::wire::backend::{Report, code};
 use crate::wire::{Fields, Malformed};
 
 /// Tells the event triggers that `lockstep.statement` holds the running statement. A client's own
@@ -60,7 +60,11 @@ impl Script {
             let kept = self.encoding.count(&self.original[copied..*offset]);
             let Some(beyond) = left.checked_sub(kept) else { break };
             (characters, copied) = (characters + kept, *offset);
-            if beyond < self.encoding.count(inserted) && *offset == self.original.len() {
+            if *offset == self.original.len() {
+                // Any other position past the end is in the text of a prepared statement.
+                if !report.has_code(code::SYNTAX_ERROR) {
+                    return report.clone();
+                }
                 return report.with(b'P', (characters + 1).to_string()).with(b'M', "syntax error at end of input");
             }
             left = beyond.saturating_sub(self.encoding.count(inserted));
