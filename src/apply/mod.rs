@@ -26,6 +26,7 @@ use crate::node::progress::Progress;
 use crate::node::{self, HOME, Node, install, slots};
 use crate::position::{Index, Position};
 use crate::sql;
+use crate::wire::backend::code;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -36,6 +37,9 @@ pub enum Error {
     /// The node's content is not what the journal builds on. Trying again will not help.
     #[error("{0}")]
     Diverged(String),
+    /// A unique index in this database refused what the lead has committed.
+    #[error("{1}")]
+    Duplicate(String, node::Error),
 }
 
 type Result<T, E = Error> = std::result::Result<T, E>;
@@ -145,7 +149,13 @@ impl Applier {
 
         let stamp = Stamp { journal: &self.journal, floor };
         let work = self.targets.iter_mut().filter(|(name, _)| batch.iter().any(|record| record.database == **name));
-        try_join_all(work.map(|(_, target)| target.apply(&batch, stamp))).await?;
+        let apply = async |(name, target): (&String, &mut Target)| match target.apply(&batch, stamp).await {
+            Err(Error::Node(error)) if error.has_code(code::UNIQUE_VIOLATION) => {
+                Err(Error::Duplicate(name.clone(), error))
+            }
+            outcome => outcome,
+        };
+        try_join_all(work.map(apply)).await?;
         self.applied = batch[count - 1].index;
         if self.targets.values().all(Target::is_recorded) {
             self.recorded = self.applied;

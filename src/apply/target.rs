@@ -223,7 +223,7 @@ impl Writer<'_> {
                     self.operation(record.operations.get(number).ok_or(UNDESCRIBED)?, &mut done[number])?
                 }
                 Change::Script(sql) => {
-                    self.mute(true);
+                    self.keep_muted();
                     self.pipeline.once(wire::utf8(&sql)?, &[], Expect::Anything);
                 }
             }
@@ -237,7 +237,7 @@ impl Writer<'_> {
             return Ok(());
         }
         self.rows.flush(self.pipeline)?;
-        self.mute(true);
+        self.keep_muted();
         let role = operation.role.as_deref().unwrap_or_default();
         let mut settings = operation.settings.clone();
         settings.insert("enable_seqscan".into(), "on".into());
@@ -253,9 +253,17 @@ impl Writer<'_> {
                 Step::Amendment(sql) => self.pipeline.once(run_as, &[role, "{}", sql], Expect::Anything),
             }
         }
+        // The operation may have made or enabled an event trigger.
+        self.mute(true);
         self.pipeline.forget_statements();
         self.pipeline.forget_plans();
         Ok(())
+    }
+
+    fn keep_muted(&mut self) {
+        if !self.has_muted {
+            self.mute(true);
+        }
     }
 
     fn mute(&mut self, muted: bool) {

@@ -196,9 +196,9 @@ async fn follow(cluster: &Arc<Cluster>, attendance: &Attendance, after_failure: 
             // Clients have taken every connection, which is no fault of the node's.
             Error::Node(error) if error.has_code(code::TOO_MANY_CONNECTIONS) => tokio::time::sleep(RETRY_PAUSE).await,
             Error::Node(error) if error.is_disconnect() && reconnects < RECONNECTS_MAX => reconnects += 1,
-            Error::Node(error) if error.has_code(code::UNIQUE_VIOLATION) && reconnects < RECONNECTS_MAX => {
+            Error::Duplicate(database, error) if reconnects < RECONNECTS_MAX => {
                 let lead = cluster.current_lead().ok_or_else(|| node::Error::Unfit(error.to_string()))?;
-                indexes::release_if_being_dropped(node, &lead.node, error).await?;
+                indexes::release_if_being_dropped(node, &lead.node, &database, error).await?;
                 reconnects += 1;
             }
             error => return Err(error),

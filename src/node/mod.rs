@@ -54,7 +54,8 @@ const SETTINGS: &[(&str, &str)] = &[
     ("lock_timeout", "0"),
     ("idle_session_timeout", "0"),
     ("idle_in_transaction_session_timeout", "0"),
-    ("wal_sender_timeout", "0"),
+    // With no time-out at all, the sender would take its slow path for every row.
+    ("wal_sender_timeout", "24d"),
     ("tcp_keepalives_idle", "10"),
     ("tcp_keepalives_interval", "2"),
     ("client_min_messages", "error"),

@@ -25,8 +25,19 @@ fn rounds(frames: Vec<Vec<u8>>) -> Exchange {
 }
 
 /// Has the same conversation with the proxy and with a plain server, and compares every frame.
+/// That must hold however the network cuts up the nodes' replies.
 fn assert_same_replies(exchanges: &[Exchange]) {
-    let cluster = Cluster::start();
+    assert_same_replies_through(&Cluster::start(), exchanges);
+
+    let mut cluster = Cluster::unstarted("", "");
+    cluster.nodes.iter_mut().for_each(Node::put_behind_a_link);
+    cluster.configure(CALM);
+    cluster.serve();
+    cluster.nodes.iter().for_each(Node::drip);
+    assert_same_replies_through(&cluster, exchanges);
+}
+
+fn assert_same_replies_through(cluster: &Cluster, exchanges: &[Exchange]) {
     let plain = Node::new(&cluster.sandbox, "plain", &cluster.nodes[0].server.programs, "");
     let (mut ours, mut theirs) = (Raw::log_in(cluster.port), Raw::log_in(plain.server.port));
     for (frames, last, count) in

@@ -253,7 +253,9 @@ impl Relay {
             return Ok(None);
         }
         // Text that held fewer statements than it seemed to.
-        while self.round_is_closed() && self.awaited.len() > 1 {
+        while self.round_is_closed()
+            && !matches!(self.awaited.front(), Some(Awaited::Ready(_) | Awaited::Own(Own::Sync)))
+        {
             self.pop();
             self.unsettled.sweep = true;
         }

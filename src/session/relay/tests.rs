@@ -156,3 +156,19 @@ fn the_reply_to_a_commit_in_the_journal_is_rebuilt() {
     bench.relay.abandon(Report::error(code::OUTCOME_UNKNOWN, ""), false, &mut bench.buffers[1]);
     assert_eq!(bench.delivered(), "EZ");
 }
+
+#[test]
+fn a_sync_that_overtakes_the_proxys_own_gets_a_reply_of_its_own() {
+    let mut bench = Bench::default();
+    frontend::parse(&mut bench.buffers[0], "", "CREATE INDEX CONCURRENTLY ON t (n)");
+    frontend::run::<&str>(&mut bench.buffers[0], "", "", []);
+    frontend::sync(&mut bench.buffers[0]);
+    assert_eq!((bench.advance(), bench.tags(3)), (Step::Transfer, "PBES".into()));
+    bench.reply(&[(b'1', b""), (b'2', b""), (b'E', b"VERROR\0C23505\0\0")]);
+    assert_eq!(bench.tags(3), "S");
+    for delivered in ["12E", "Z"] {
+        assert!(matches!(bench.reply(&[(b'Z', b"I")]), Step::Settle(_)));
+        bench.relay.settled();
+        assert_eq!((bench.advance(), bench.delivered()), (Step::Transfer, delivered.into()));
+    }
+}

@@ -1,6 +1,8 @@
 //! A TCP forwarder that can be cut. While it is, bytes and closes wait, as they do in a network.
+//! It can also deliver the server's frames one by one.
 
 use std::sync::LazyLock;
+use std::time::Duration;
 
 use lockstep::sandbox;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -12,26 +14,33 @@ use tokio::task::JoinHandle;
 
 static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().unwrap());
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Condition {
+    Good,
+    Cut,
+    Dripping,
+}
+
 pub struct Link {
     pub port: u16,
-    is_cut: watch::Sender<bool>,
+    condition: watch::Sender<Condition>,
     listening: JoinHandle<()>,
 }
 
 impl Link {
     pub fn to(target: u16) -> Link {
-        let (port, (is_cut, state)) = (sandbox::free_port().unwrap(), watch::channel(false));
+        let (port, (condition, state)) = (sandbox::free_port().unwrap(), watch::channel(Condition::Good));
         let listener = RUNTIME.block_on(TcpListener::bind(("127.0.0.1", port))).unwrap();
         let listening = RUNTIME.spawn(async move {
             while let Ok((near, _)) = listener.accept().await {
                 tokio::spawn(forward(near, target, state.clone()));
             }
         });
-        Link { port, is_cut, listening }
+        Link { port, condition, listening }
     }
 
-    pub fn cut(&self, is_cut: bool) {
-        self.is_cut.send_replace(is_cut);
+    pub fn set(&self, condition: Condition) {
+        self.condition.send_replace(condition);
     }
 }
 
@@ -41,29 +50,39 @@ impl Drop for Link {
     }
 }
 
-async fn forward(near: TcpStream, target: u16, mut is_cut: watch::Receiver<bool>) -> std::io::Result<()> {
-    let _ = is_cut.wait_for(|is_cut| !is_cut).await;
+async fn forward(near: TcpStream, target: u16, mut condition: watch::Receiver<Condition>) -> std::io::Result<()> {
+    let _ = condition.wait_for(|&condition| condition != Condition::Cut).await;
     let far = TcpStream::connect(("127.0.0.1", target)).await?;
     near.set_nodelay(true).and(far.set_nodelay(true))?;
     let ((near_in, near_out), (far_in, far_out)) = (near.into_split(), far.into_split());
     tokio::select! {
-        outcome = pump(near_in, far_out, is_cut.clone()) => outcome,
-        outcome = pump(far_in, near_out, is_cut) => outcome,
+        outcome = pump(near_in, far_out, condition.clone(), false) => outcome,
+        outcome = pump(far_in, near_out, condition, true) => outcome,
     }
 }
 
 async fn pump(
     mut from: OwnedReadHalf,
     mut to: OwnedWriteHalf,
-    mut is_cut: watch::Receiver<bool>,
+    mut condition: watch::Receiver<Condition>,
+    may_drip: bool,
 ) -> std::io::Result<()> {
     let mut buffer = vec![0; 16 * 1024];
     loop {
         let read = from.read(&mut buffer).await;
-        let _ = is_cut.wait_for(|is_cut| !is_cut).await;
-        match read? {
-            0 => return Ok(()),
-            count => to.write_all(&buffer[..count]).await?,
+        let _ = condition.wait_for(|&condition| condition != Condition::Cut).await;
+        let mut rest = &buffer[..read?];
+        if rest.is_empty() {
+            return Ok(());
         }
+        while may_drip
+            && *condition.borrow() == Condition::Dripping
+            && let Some(&[_, length @ ..]) = rest.first_chunk::<5>()
+            && let Some(frame) = rest.split_off(..=u32::from_be_bytes(length) as usize)
+        {
+            to.write_all(frame).await?;
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+        to.write_all(rest).await?;
     }
 }

@@ -9,7 +9,7 @@ use lockstep::sandbox::{self, Sandbox, Server};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-use super::link::Link;
+use super::link::{Condition, Link};
 use super::{Session, until};
 
 /// A test kills processes, not the machine, so what is written need not be flushed.
@@ -46,7 +46,12 @@ impl Node {
     }
 
     pub fn cut_off(&self, is_cut: bool) {
-        self.link.as_ref().unwrap().cut(is_cut);
+        self.link.as_ref().unwrap().set(if is_cut { Condition::Cut } else { Condition::Good });
+    }
+
+    /// Has each of its frames reach the proxy by itself.
+    pub fn drip(&self) {
+        self.link.as_ref().unwrap().set(Condition::Dripping);
     }
 
     pub fn connect_to(&self, database: &str) -> Session {
