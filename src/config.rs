@@ -32,6 +32,15 @@ pub struct Config {
     min_active_nodes: Spanned<NonZeroUsize>,
     /// Threads that relay, capture and apply. The default is half of the processors.
     pub threads: Option<NonZeroUsize>,
+    /// How a node is chosen for a read.
+    #[serde(default)]
+    pub balancer: Balancer,
+    /// How long a client has a connection to the lead.
+    #[serde(default)]
+    pub pool_mode: PoolMode,
+    /// The limits of the pools.
+    #[serde(default)]
+    pub pool: Pool,
     /// TLS towards clients.
     pub tls: Option<ClientTls>,
     /// The admin port.
@@ -45,6 +54,46 @@ pub struct Config {
     #[serde(default)]
     pub timeouts: Timeouts,
     nodes: Spanned<Vec<Spanned<Node>>>,
+}
+
+/// How a node is chosen for a read.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Balancer {
+    /// The one with the fewest open transactions for its weight.
+    #[default]
+    Load,
+    /// Each in turn, as often as its weight says.
+    RoundRobin,
+    /// By chance, in proportion to the weights.
+    Random,
+    /// Always the heaviest.
+    Simple,
+}
+
+/// How long a client has a connection to the lead.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum PoolMode {
+    /// Until it leaves.
+    #[default]
+    Session,
+    /// For one transaction, unless it has state that only that connection holds.
+    Transaction,
+}
+
+/// The `[pool]` table.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct Pool {
+    /// The most shared connections that one role has to one database on one node.
+    pub size: NonZeroU16,
+    /// How long a transaction waits for one of them.
+    #[serde(deserialize_with = "positive_duration")]
+    pub wait: Duration,
+    /// One that is unused for this long is closed.
+    #[serde(deserialize_with = "positive_duration")]
+    pub idle: Duration,
 }
 
 /// The `[tls]` table.
@@ -119,6 +168,9 @@ pub struct Node {
     /// Its port.
     #[serde(default = "default_port")]
     pub port: NonZeroU16,
+    /// Its share of the reads. With 0 it gets them only when no other node can.
+    #[serde(default = "default_weight")]
+    pub weight: u16,
 }
 
 /// Text that must not reach a log. It is never empty.
@@ -249,6 +301,16 @@ impl Default for Journal {
     }
 }
 
+impl Default for Pool {
+    fn default() -> Self {
+        Pool {
+            size: const { NonZeroU16::new(20).unwrap() },
+            wait: Duration::from_secs(30),
+            idle: Duration::from_secs(30),
+        }
+    }
+}
+
 impl Default for Timeouts {
     fn default() -> Self {
         let seconds = Duration::from_secs;
@@ -296,6 +358,10 @@ fn default_min_active_nodes() -> Spanned<NonZeroUsize> {
 
 fn default_port() -> NonZeroU16 {
     const { NonZeroU16::new(5432).unwrap() }
+}
+
+fn default_weight() -> u16 {
+    1
 }
 
 fn yes() -> bool {

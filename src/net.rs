@@ -27,7 +27,6 @@ use crate::wire::{HEADER_LENGTH, Header, Malformed};
 const READ_ROOM: usize = 2048;
 /// The room that reads grow to while they keep filling it.
 const READ_ROOM_MAX: usize = 64 * 1024;
-/// An empty buffer that has grown past this is given back.
 const IDLE_CAPACITY_MAX: usize = 512 * 1024;
 
 pub trait Stream: AsyncRead + AsyncWrite + Send + Sync + Unpin {}
@@ -38,6 +37,8 @@ pub struct Socket {
     stream: Box<dyn Stream>,
     read_room: usize,
     unflushed: bool,
+    /// An empty buffer that has grown past this is given back.
+    idle_capacity: usize,
     pub input: BytesMut,
     pub output: BytesMut,
 }
@@ -48,9 +49,15 @@ impl Socket {
             stream: Box::new(stream),
             read_room: READ_ROOM,
             unflushed: false,
+            idle_capacity: IDLE_CAPACITY_MAX,
             input: BytesMut::new(),
             output: BytesMut::new(),
         }
+    }
+
+    /// Keeps only small buffers between uses, as one of very many connections must.
+    pub fn be_frugal(&mut self) {
+        self.idle_capacity = 2 * READ_ROOM;
     }
 
     /// The bare stream, for a TLS handshake. Bytes that came before it cannot be trusted.
@@ -64,11 +71,13 @@ impl Socket {
 
     /// Reads more into `input`. The end of the stream is an error.
     pub fn poll_read(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        release_if_oversized(&mut self.input);
+        release_if_oversized(&mut self.input, self.idle_capacity.max(2 * self.read_room));
         self.input.reserve(self.read_room);
         let count = ready!(tokio_util::io::poll_read_buf(Pin::new(&mut self.stream), cx, &mut self.input))?;
         if count >= self.read_room {
             self.read_room = READ_ROOM_MAX.min(self.read_room * 2);
+        } else if count < READ_ROOM && self.idle_capacity < IDLE_CAPACITY_MAX {
+            self.read_room = READ_ROOM;
         }
         Poll::Ready(if count == 0 {
             Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the connection was closed"))
@@ -87,7 +96,7 @@ impl Socket {
         if self.unflushed {
             ready!(Pin::new(&mut self.stream).poll_flush(cx))?;
             self.unflushed = false;
-            release_if_oversized(&mut self.output);
+            release_if_oversized(&mut self.output, self.idle_capacity);
         }
         Poll::Ready(Ok(()))
     }
@@ -127,8 +136,8 @@ impl Socket {
     }
 }
 
-fn release_if_oversized(buffer: &mut BytesMut) {
-    if buffer.is_empty() && buffer.try_reclaim(IDLE_CAPACITY_MAX) {
+fn release_if_oversized(buffer: &mut BytesMut, capacity: usize) {
+    if buffer.is_empty() && buffer.try_reclaim(capacity + 1) {
         *buffer = BytesMut::new();
     }
 }

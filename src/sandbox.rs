@@ -129,6 +129,12 @@ impl Sandbox {
 
     /// Makes a server with these programs and these lines of `postgresql.conf`, and starts it.
     pub fn server(&self, name: &str, programs: &Path, settings: &str) -> anyhow::Result<Server> {
+        self.initialise(name, programs)?;
+        self.start(name, programs, settings)
+    }
+
+    /// Makes a data directory of this name.
+    pub fn initialise(&self, name: &str, programs: &Path) -> anyhow::Result<()> {
         let password = self.write(&format!("{name}.password"), &self.password)?;
         let options = ["--no-sync", "--username=postgres", "--encoding=UTF8", "--locale=C", "--auth=scram-sha-256"];
         run(self
@@ -136,8 +142,8 @@ impl Sandbox {
             .args(options)
             .arg("--pwfile")
             .arg(password)
-            .arg(self.path().join(name)))?;
-        self.start(name, programs, settings)
+            .arg(self.path().join(name)))
+        .map(drop)
     }
 
     /// Starts a server on a data directory of this name that is already here.

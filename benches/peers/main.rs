@@ -8,14 +8,18 @@ mod availability;
 #[allow(dead_code, unused_imports, reason = "the tests use the rest of it")]
 mod harness;
 mod peers;
+mod reads;
 mod throughput;
 
 use harness::Cluster;
 
 /// What every server has, Lockstep's nodes and the peers' alike. Commits are flushed to disk.
-const SETTINGS: &str = "fsync = on\nshared_buffers = 512MB\nmax_connections = 200\nmax_wal_size = 8GB\ncheckpoint_timeout = 30min\ndynamic_shared_memory_type = posix";
+const SETTINGS: &str = "fsync = on\nshared_buffers = 512MB\nmax_connections = 300\nmax_wal_size = 8GB\ncheckpoint_timeout = 30min\ndynamic_shared_memory_type = posix";
 
-const BENCHMARKS: [(&str, fn()); 5] = [
+const BENCHMARKS: &[(&str, fn())] = &[
+    ("select", reads::select),
+    ("crowd", reads::crowd),
+    ("scaling", reads::scaling),
     ("tpcb", throughput::tpcb),
     ("large", throughput::large),
     ("failover", availability::failover),
@@ -35,9 +39,19 @@ fn main() {
 
 /// Lockstep with its default settings, over three nodes.
 fn lockstep() -> Cluster {
-    let mut cluster = Cluster::unstarted("", SETTINGS);
+    lockstep_with("")
+}
+
+fn lockstep_with(settings: &str) -> Cluster {
+    let mut cluster = Cluster::unstarted(settings, SETTINGS);
     cluster.serve();
     cluster
+}
+
+/// The processor time that a process has used, in microseconds.
+fn processor_time(pid: u32) -> f64 {
+    let stat = std::fs::read_to_string(format!("/proc/{pid}/stat")).unwrap();
+    stat.split(' ').skip(13).take(2).map(|ticks| ticks.parse::<f64>().unwrap() * 10_000.0).sum()
 }
 
 fn median(mut figures: Vec<f64>) -> f64 {

@@ -73,16 +73,31 @@ impl Peer {
             nodes[0].sql("SELECT count(*) FROM pg_stat_replication WHERE sync_state = 'sync'") == "2"
         });
 
-        let port = sandbox::free_port().unwrap();
+        Peer::pool("streaming", &sandbox, "session", nodes)
+    }
+
+    /// PgBouncer before one server.
+    pub fn pgbouncer(mode: &str) -> Peer {
+        let sandbox = Sandbox::new(PASSWORD).unwrap();
+        Peer::pool("PgBouncer", &sandbox, mode, vec![node(&sandbox, "a")])
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.proxy.id()
+    }
+
+    fn pool(name: &'static str, sandbox: &Sandbox, mode: &str, nodes: Vec<Node>) -> Peer {
+        let (port, primary, size) =
+            (sandbox::free_port().unwrap(), nodes[0].address(), if mode == "session" { 280 } else { 20 });
         let settings = format!(
             "[databases]\n* = host=127.0.0.1 port={primary}\n[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n\
-             auth_type = scram-sha-256\nauth_file = users\ndefault_pool_size = 100\nlog_connections = 0\nlog_disconnections = 0\n"
+             auth_type = scram-sha-256\nauth_file = users\npool_mode = {mode}\nmax_client_conn = 300\ndefault_pool_size = {size}\nlog_connections = 0\nlog_disconnections = 0\n"
         );
         sandbox
             .write("users", &format!("\"postgres\" \"{PASSWORD}\"\n"))
             .and(sandbox.write("pgbouncer.ini", &settings))
             .unwrap();
-        Peer::start("streaming", &sandbox, &["pgbouncer", "pgbouncer.ini"], port, nodes)
+        Peer::start(name, sandbox, &["pgbouncer", "pgbouncer.ini"], port, nodes)
     }
 
     fn start(name: &'static str, sandbox: &Sandbox, command: &[&str], port: u16, nodes: Vec<Node>) -> Peer {

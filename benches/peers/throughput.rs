@@ -3,18 +3,11 @@
 use std::io::{BufWriter, Write};
 use std::time::Instant;
 
-use crate::harness::Cluster;
 use crate::peers::Peer;
-use crate::{assert_undisturbed, lockstep, median, pgbench};
+use crate::{assert_undisturbed, lockstep, median, pgbench, processor_time};
 
 const ROUNDS: usize = 3;
 const SECONDS: u32 = 5;
-
-/// The processor time that the proxy has used, in microseconds.
-fn proxy_time(cluster: &Cluster) -> f64 {
-    let stat = std::fs::read_to_string(format!("/proc/{}/stat", cluster.proxy_pid())).unwrap();
-    stat.split(' ').skip(13).take(2).map(|ticks| ticks.parse::<f64>().unwrap() * 10_000.0).sum()
-}
 
 pub fn tpcb() {
     let (cluster, peers) = (lockstep(), [Peer::pgpool(), Peer::streaming()]);
@@ -34,11 +27,11 @@ pub fn tpcb() {
             format!("--time={SECONDS}"),
             "--jobs=2".into(),
         ];
-        let before = proxy_time(&cluster);
+        let before = processor_time(cluster.proxy_pid());
         let rounds =
             [(); ROUNDS].map(|()| ports.map(|port| pgbench(&cluster, port, &options.each_ref().map(String::as_str))));
-        let cost =
-            (proxy_time(&cluster) - before) / rounds.iter().map(|rates| rates[0] * f64::from(SECONDS)).sum::<f64>();
+        let cost = (processor_time(cluster.proxy_pid()) - before)
+            / rounds.iter().map(|rates| rates[0] * f64::from(SECONDS)).sum::<f64>();
         let [ours, first, second] = [0, 1, 2].map(|at| median(rounds.map(|rates| rates[at]).into()));
         let [to_first, to_second] = [1, 2].map(|at| median(rounds.map(|rates| rates[0] / rates[at]).into()));
         println!(

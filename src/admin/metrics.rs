@@ -68,6 +68,14 @@ impl Exporter {
         text.extend(nodes.iter().filter_map(|node| {
             Some(format!("lockstep_node_behind_records{{node=\"{}\"}} {}\n", node.name, node.behind?))
         }));
+        text += "# TYPE lockstep_pool_connections gauge\n";
+        for host in cluster.hosts.all().iter() {
+            let (name, usage) = (host.pool.node.name(), host.pool.usage());
+            let (busy, idle) = usage.iter().fold((0, 0), |(busy, idle), group| (busy + group.busy, idle + group.idle));
+            for (state, count) in [("busy", busy), ("idle", idle)] {
+                let _ = writeln!(text, "lockstep_pool_connections{{node=\"{name}\",state=\"{state}\"}} {count}");
+            }
+        }
         text
     }
 }

@@ -15,6 +15,7 @@ mod target;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
@@ -119,8 +120,8 @@ impl Applier {
         }
     }
 
-    /// Applies the next batch, if there is one.
-    pub async fn advance(&mut self) -> Result<()> {
+    /// Applies the next batch, if there is one. `begun` is told its last index before any of it can be seen.
+    pub async fn advance(&mut self, begun: &AtomicU64) -> Result<()> {
         if self.pending.is_empty() {
             self.pending = self.cursor.read().await?.into();
         }
@@ -134,6 +135,7 @@ impl Applier {
             self.pending.iter().take_while(|record| !record.is_heavy() && record.tenure == first.tenure).count()
         };
         let batch: Vec<Arc<Record>> = self.pending.drain(..count).collect();
+        begun.store(batch[count - 1].index, Ordering::SeqCst);
         let mut floor = self.floor();
         if first.database_changes().next().is_some() && self.is_new(&first) {
             self.change_databases(&first).await?;

@@ -35,11 +35,13 @@ async fn serve(config: Config, on_ready: impl FnOnce(&Config) + Send + 'static) 
     let (mut terminate, mut interrupt, mut hangup) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?, signal(SignalKind::hangup())?);
     let (cluster, running) = Cluster::open(config)?;
+    // It installs the recorder that the server takes its counters from.
+    let router = admin::router(cluster.clone())?;
     let server = Server::new(cluster.clone())?;
     let listeners = server.listen()?;
     let address = cluster.config.admin.listen;
     let admin_port = TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?;
-    tokio::spawn(axum::serve(admin_port, admin::router(cluster.clone())?).into_future());
+    tokio::spawn(axum::serve(admin_port, router).into_future());
     let mut running = tokio::spawn(running);
     tokio::spawn(announce(cluster.clone(), on_ready));
 

@@ -105,6 +105,9 @@ impl Cluster {
             })?;
             self.switch_over(other.name(), name).await?;
         }
+        if let Some(attendance) = self.roster.attendance(name) {
+            attendance.host.drain(self.config.timeouts.drain).await;
+        }
         let deactivated = self
             .roster
             .change(|members| {

@@ -119,6 +119,11 @@ impl Commits {
         *self.marks.borrow()
     }
 
+    /// The last record that no failover can lose.
+    pub fn flushed(&self) -> Index {
+        self.marks.borrow().journaled
+    }
+
     pub(super) fn is_short(&self) -> bool {
         self.short.load(Ordering::Relaxed)
     }

@@ -14,11 +14,12 @@ use tokio_util::sync::CancellationToken;
 
 use super::commits::{Arrival, Commits, Token};
 use super::feed::Control;
+use super::known::Known;
 use super::lead::Lead;
 use crate::journal::Blockage;
-use crate::node::catalog::{self, Types};
+use crate::node::catalog;
 use crate::node::{self, Lazy, Node, slots};
-use crate::sql::effects::Catalog;
+
 use crate::wire::backend::code;
 
 /// A reader waits this long for the commits under way before it takes a fence instead.
@@ -63,14 +64,6 @@ struct Flights {
     since: BTreeMap<u64, Instant>,
 }
 
-/// The catalog as of some moment.
-#[derive(Default)]
-pub struct Known {
-    pub catalog: Catalog,
-    pub types: Types,
-    current: AtomicBool,
-}
-
 /// Keeps a database's stream open.
 pub struct Lease(Arc<Database>);
 
@@ -78,18 +71,6 @@ pub struct Lease(Arc<Database>);
 pub struct Flight {
     database: Arc<Database>,
     number: u64,
-}
-
-impl Known {
-    #[cfg(test)]
-    pub fn current(catalog: Catalog) -> Arc<Known> {
-        Arc::new(Known { catalog, types: Types::default(), current: AtomicBool::new(true) })
-    }
-
-    /// Whether no DDL has come through the stream since it was read.
-    pub fn is_current(&self) -> bool {
-        self.current.load(Ordering::SeqCst)
-    }
 }
 
 impl Database {
@@ -134,6 +115,10 @@ impl Database {
 
     pub(super) fn is_suspended(&self) -> bool {
         self.control.borrow().suspended
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.closed.is_cancelled()
     }
 
     pub fn horizon(&self) -> u32 {
@@ -263,7 +248,7 @@ impl Database {
     pub(super) fn outdate_catalog(&self) {
         self.schema_changes.send_modify(|count| {
             *count += 1;
-            self.known.load().current.store(false, Ordering::SeqCst);
+            self.known.load().outdate();
         });
     }
 
@@ -279,7 +264,7 @@ impl Database {
                     // The borrow keeps a change from slipping between the comparison and the store.
                     let count = changes.borrow();
                     let current = *count == read_after;
-                    self.known.store(Arc::new(Known { catalog, types, current: AtomicBool::new(current) }));
+                    self.known.store(Known::new(catalog, types, current));
                     if current {
                         return self.refreshing.store(false, Ordering::SeqCst);
                     }

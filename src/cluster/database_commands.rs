@@ -91,6 +91,7 @@ impl Cluster {
             }
             database.control.send_modify(|control| control.suspended = true);
             database.fencer.close();
+            lead.renew_logins();
             permit.subject = Some(database);
             // DROP DATABASE fails at once if the slot is still in use.
             let mut home = lead.node.connect(HOME).await.map_err(trouble)?;

@@ -46,6 +46,7 @@ pub async fn run(cluster: &Arc<Cluster>, mut requests: mpsc::Receiver<Request>) 
             request = keep_a_lead(cluster, &mut requests) => Some(request),
         };
         cluster.roster.attendances.lock().clear();
+        cluster.hosts.all().iter().for_each(|host| cluster.hosts.remove(host));
     }
 }
 
@@ -136,7 +137,9 @@ async fn install(cluster: &Cluster, name: &str) -> Option<Arc<Lead>> {
         attendance.tenure.send_replace(Some(tenure.id.clone()));
         cluster.roster.change(|members| members.promote(name, tenure)).await;
     }
-    let lead = Lead::new(&attendance.node, &cluster.commits, &cluster.roster.current(), &attendance.server_start);
+    attendance.host.leads.store(true, Ordering::Relaxed);
+    cluster.hosts.renew();
+    let lead = Lead::new(cluster, &attendance);
     let open = async {
         lead.open_databases().await?;
         if resumes { resume(cluster, &lead).await } else { Ok(()) }

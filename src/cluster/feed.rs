@@ -231,6 +231,9 @@ impl Feed<'_> {
             self.database.blockage.send_if_modified(|blockage| blockage.take().is_some());
             (self.journaled, self.last_index, heavy) = (end, record.index, record.is_heavy());
             self.pace.add(Instant::now());
+            if record.changes_access() {
+                self.lead.renew_logins();
+            }
             if changes_schema {
                 self.database.outdate_catalog();
             }

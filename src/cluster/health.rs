@@ -47,6 +47,7 @@ pub struct Hold {
     pub connection: Connection,
     /// When the server started.
     pub server_start: String,
+    pub major_version: u32,
 }
 
 impl Hold {
@@ -54,7 +55,8 @@ impl Hold {
     pub async fn take(node: &Node) -> Result<Option<Hold>> {
         let mut connection = node.connect(HOME).await?;
         let server_start = server_start(&mut connection).await?;
-        Ok(slots::lock(&mut connection).await?.then_some(Hold { connection, server_start }))
+        let major_version = connection.major_version().await?;
+        Ok(slots::lock(&mut connection).await?.then_some(Hold { connection, server_start, major_version }))
     }
 
     pub async fn require(node: &Node) -> Result<Hold> {

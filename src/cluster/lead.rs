@@ -14,14 +14,20 @@ use tokio_util::task::TaskTracker;
 
 use super::commits::Commits;
 use super::database::{Database, Lease};
-use super::members::{Members, Tenure};
-use super::{feed, health};
+use super::hosts::{Host, Hosts};
+use super::logins::Logins;
+use super::members::Tenure;
+use super::tend::Attendance;
+use super::{Cluster, feed, health};
 use crate::node::{self, HOME, Lazy, Node};
 use crate::wire::scram::Verifier;
 
 pub struct Lead {
     pub node: Node,
+    pub host: Arc<Host>,
     pub commits: Arc<Commits>,
+    pub logins: Logins,
+    hosts: Arc<Hosts>,
     pub(super) tenure: Tenure,
     pub(super) epoch: AtomicU32,
     pub(super) server_start: String,
@@ -53,11 +59,15 @@ pub struct Pause<'a> {
 }
 
 impl Lead {
-    pub(super) fn new(node: &Node, commits: &Arc<Commits>, members: &Members, server_start: &str) -> Arc<Lead> {
+    pub(super) fn new(cluster: &Cluster, Attendance { node, host, server_start, .. }: &Attendance) -> Arc<Lead> {
+        let members = cluster.roster.current();
         let stopped = CancellationToken::new();
         Arc::new(Lead {
             node: node.clone(),
-            commits: commits.clone(),
+            host: host.clone(),
+            commits: cluster.commits.clone(),
+            logins: Logins::default(),
+            hosts: cluster.hosts.clone(),
             tenure: members.tenure.clone(),
             epoch: AtomicU32::new(members.epoch),
             server_start: server_start.into(),
@@ -108,9 +118,22 @@ impl Lead {
 
     /// The verifier of a role that may log in with a password at present.
     pub async fn verifier(&self, user: &str) -> node::Result<Option<Verifier>> {
-        let sql =
-            "SELECT rolpassword FROM pg_authid WHERE rolname = $1::name AND coalesce(rolvaliduntil > now(), true)";
-        Ok(self.home.query(sql, &[user]).await?.first().and_then(|row| Verifier::parse(row.text(0))))
+        let sql = "SELECT rolpassword, extract(epoch FROM least(rolvaliduntil, now() + '1 day') - now()) FROM pg_authid
+            WHERE rolname = $1::name AND coalesce(rolvaliduntil > now(), true)";
+        let ask = || async {
+            let (asked_at, rows) = (Instant::now(), self.home.query(sql, &[user]).await?);
+            let Some(row) = rows.first() else { return Ok::<_, node::Error>(None) };
+            let expiry = asked_at + Duration::from_secs_f64(row.parse(1)?);
+            Ok(Verifier::parse(row.text(0)).map(|verifier| (verifier, expiry)))
+        };
+        let found = self.logins.verifier(user).get_or_try_init(ask).await?.clone();
+        Ok(found.filter(|(_, expiry)| Instant::now() < *expiry).map(|(verifier, _)| verifier))
+    }
+
+    /// Makes the next sessions log in anew on every node, since a role or a database has changed.
+    pub(super) fn renew_logins(&self) {
+        self.logins.forget();
+        self.hosts.renew();
     }
 
     pub fn is_lost(&self) -> bool {
@@ -162,8 +185,11 @@ impl Lead {
     }
 
     /// Ends a backend of `owner`, if that is the same running server, so that it commits nothing more.
-    pub async fn end_backend(&self, pid: u32, owner: &Lead) -> node::Result<()> {
-        if self.node.address == owner.node.address && self.server_start == owner.server_start {
+    pub async fn end_backend(&self, pid: Option<u32>, owner: &Lead) -> node::Result<()> {
+        if let Some(pid) = pid
+            && self.node.name() == owner.node.name()
+            && self.server_start == owner.server_start
+        {
             self.home
                 .query(
                     "SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE pid = $1",

@@ -5,6 +5,7 @@
 //! meet in the member list, which only `Roster::change` alters.
 
 mod audit;
+mod balance;
 mod bootstrap;
 mod commands;
 mod commits;
@@ -14,7 +15,10 @@ mod election;
 mod feed;
 mod gate;
 mod health;
+mod hosts;
+mod known;
 mod lead;
+mod logins;
 mod members;
 mod pace;
 mod roster;
@@ -29,8 +33,10 @@ use std::time::Duration;
 
 pub use commands::{CommandError, NodeStatus};
 pub use commits::{Arrival, Commits, Ticket, Token};
-pub use database::{Flight, Known, Lease};
+pub use database::{Flight, Lease};
 pub use database_commands::Permit;
+pub use hosts::{Hosts, Visit};
+pub use known::Known;
 pub use lead::{Admission, Lead};
 use members::Standing;
 pub use members::State;
@@ -49,6 +55,7 @@ const MAINTENANCE_INTERVAL: Duration = Duration::from_millis(100);
 pub struct Cluster {
     pub config: Config,
     pub commits: Arc<Commits>,
+    pub hosts: Arc<Hosts>,
     access: Arc<Access>,
     roster: Arc<Roster>,
     lead: watch::Sender<Option<Arc<Lead>>>,
@@ -76,6 +83,7 @@ impl Cluster {
             access: Access::new(&config)?,
             config,
             commits,
+            hosts: Arc::default(),
             roster,
             lead: watch::Sender::new(None),
             standings: watch::Sender::default(),

@@ -58,7 +58,8 @@ fn heads(index: Index) -> Heads {
 
 impl World {
     fn new(seed: u64, shortcut: Shortcut) -> World {
-        let address = |name: &str| config::Node { name: name.into(), host: name.into(), port: 1.try_into().unwrap() };
+        let address =
+            |name: &str| config::Node { weight: 1, name: name.into(), host: name.into(), port: 1.try_into().unwrap() };
         let mut members =
             Members { nodes: NAMES.map(|name| Member::failed(&address(name), "")).into(), ..Members::default() };
         members.found("a", String::new(), 1);

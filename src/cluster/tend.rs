@@ -3,6 +3,7 @@
 
 use std::collections::BTreeSet;
 use std::convert::Infallible;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -12,6 +13,7 @@ use tokio::time::{Instant, MissedTickBehavior};
 use tokio_util::sync::CancellationToken;
 
 use super::health::{self, Hold};
+use super::hosts::Host;
 use super::members::{Members, Standing, State};
 use super::{Cluster, audit, lead, store};
 use crate::apply::{Applier, Error};
@@ -33,6 +35,7 @@ const STRANGER: &str = "it is empty, or belongs to no cluster";
 pub struct Attendance {
     pub node: Node,
     pub home: Lazy,
+    pub host: Arc<Host>,
     pub server_start: String,
     /// Set when the node is made the lead.
     pub tenure: watch::Sender<Option<String>>,
@@ -90,6 +93,7 @@ async fn tend(cluster: Arc<Cluster>, name: String) -> String {
 
         if let Some(attendance) = cluster.roster.attendances.lock().remove(&name) {
             attendance.ended.cancel();
+            cluster.hosts.remove(&attendance.host);
         }
         cluster.standings.send_modify(|standings| drop(standings.insert(name.clone(), Standing::Down)));
         after_failure = outcome.is_err();
@@ -120,12 +124,15 @@ async fn attend(cluster: &Arc<Cluster>, node: Node, after_failure: bool) -> Resu
     let attendance = Arc::new(Attendance {
         home: Lazy::new(&node, HOME),
         node: node.clone(),
+        host: Host::new(&node, hold.major_version, &cluster.config),
         server_start: hold.server_start.clone(),
         tenure: watch::Sender::new(None),
         ended: CancellationToken::new(),
         failure: OnceLock::new(),
     });
     cluster.roster.attendances.lock().insert(node.name().into(), attendance.clone());
+    cluster.hosts.add(&attendance.host);
+    let housekeeper = Lazy::new(&node, HOME);
     let follow = async {
         health::write(&attendance.home, limit).await?;
         store::send(&attendance.home, &cluster.roster.current()).await?;
@@ -134,6 +141,7 @@ async fn attend(cluster: &Arc<Cluster>, node: Node, after_failure: bool) -> Resu
     tokio::select! {
         Err(error) = hold.watch(&node, limit) => Err(error.into()),
         outcome = follow => outcome,
+        Err(error) = attendance.host.keep_house(&housekeeper) => Err(error.into()),
         () = attendance.ended.cancelled() => Err(node::Error::Io(std::io::Error::other(attendance.failure.get().cloned().unwrap_or_default())).into()),
     }
 }
@@ -254,13 +262,16 @@ impl Follower<'_> {
                 self.led.get_or_insert_with(|| current.tenure.id.clone());
             }
 
-            applier.advance().await?;
+            let host = &self.attendance.host;
+            applier.advance(&host.begun).await?;
+            host.applied.send_if_modified(|applied| std::mem::replace(applied, applier.applied()) < applier.applied());
+            let is_verified = self.verified_in.as_ref() == Some(&current.tenure.id);
+            let is_active = is_verified && current.state(self.name()) == Some(State::Active);
+            host.is_reader.store(is_active, Ordering::Relaxed);
             self.cluster.commits.gate(|gate| gate.progressed(self.name(), applier.applied(), applier.recorded()));
-            if self.verified_in.as_ref() != Some(&current.tenure.id)
-                || current.state(self.name()) != Some(State::Active)
-            {
+            if !is_active {
                 self.pursue(applier, &current).await?;
-                if applier.applied() >= self.goal_index() {
+                if applier.applied() >= self.goal_index() || !is_verified && self.goal.is_none() {
                     continue;
                 }
             }

@@ -123,6 +123,14 @@ impl Record {
         size_of::<Record>() + body + operations + 64 * self.sequences.len()
     }
 
+    /// Whether it may change who can log in, or what a new session starts with.
+    pub fn changes_access(&self) -> bool {
+        const KINDS: [&str; 8] =
+            ["privileges", "ownership", "role", "membership", "database", "setting", "parameter", "event trigger"];
+        let mut entries = self.operations.iter().flat_map(|operation| &operation.entries);
+        entries.any(|entry| KINDS.contains(&entry.kind.as_str()))
+    }
+
     pub fn database_changes(&self) -> impl Iterator<Item = &DatabaseChange> {
         self.operations.iter().filter_map(|operation| operation.database.as_ref())
     }

@@ -28,6 +28,7 @@ pub async fn load(node: &Node, database: &str) -> Result<(Catalog, Types)> {
                 "insert" => Use::Insert,
                 "target" => Use::Target,
                 "draw" => Use::Draw,
+                "call" => Use::Call,
                 _ => Use::Mention,
             };
             let flags = match row.text(2) {
@@ -35,6 +36,8 @@ pub async fn load(node: &Node, database: &str) -> Result<(Catalog, Types)> {
                 "opaque" => Flags::OPAQUE,
                 "state" => Flags::KEEPS_STATE,
                 "rows" => Flags::ADDS_ROWS,
+                "local" => Flags::LOCAL,
+                "impure" => Flags::IMPURE,
                 "types" => Flags::READS_TYPES,
                 "external" => Flags::EXTERNAL,
                 "catalog" => Flags::OPAQUE | Flags::EDITS_CATALOG,

@@ -112,6 +112,10 @@ impl Connection {
         Ok(self.query(sql, parameters).await?.pop().ok_or(UNEXPECTED)?)
     }
 
+    pub async fn major_version(&mut self) -> Result<u32> {
+        self.row("SELECT current_setting('server_version_num')::int / 10000", &[]).await?.parse(0)
+    }
+
     /// The first column of a query.
     pub async fn column(&mut self, sql: &str, parameters: &[&str]) -> Result<Vec<String>> {
         Ok(self.query(sql, parameters).await?.iter().map(|row| row.text(0).to_owned()).collect())

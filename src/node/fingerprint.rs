@@ -47,7 +47,7 @@ fn differing((mut left, right): (Print, Print)) -> Vec<String> {
 }
 
 async fn major_version(node: &Node) -> Result<u32> {
-    node.connect(HOME).await?.row("SELECT current_setting('server_version_num')::int / 10000", &[]).await?.parse(0)
+    node.connect(HOME).await?.major_version().await
 }
 
 async fn definitions(connection: &mut Connection, deparsed: &str) -> Result<Print> {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use parking_lot::Mutex;
 
-use crate::node::Node;
+use crate::node::pool::{Address, Backend};
 
 /// A node that does not take a cancel request within this time has other troubles.
 const DELIVERY_PATIENCE: Duration = Duration::from_secs(5);
@@ -18,7 +18,9 @@ pub struct Registry(Mutex<HashMap<Bytes, Arc<Target>>>);
 /// One session, as cancel requests see it.
 #[derive(Default)]
 pub struct Target {
-    backend: Mutex<Option<(Node, Bytes)>>,
+    backend: Mutex<Option<Arc<Address>>>,
+    /// Told of a request that comes while the session has no backend.
+    pub unaimed: tokio::sync::Notify,
     /// Held while a request is on its way. The session starts nothing new meanwhile, so a request
     /// that comes too late for one statement cannot hit the next.
     pub delivering: tokio::sync::Mutex<()>,
@@ -44,14 +46,16 @@ impl Registry {
     pub async fn cancel(&self, key: &[u8]) {
         let Some(target) = self.0.lock().get(key).cloned() else { return };
         let _delivering = target.delivering.lock().await;
-        let Some((node, key)) = target.backend.lock().clone() else { return };
-        let _ = tokio::time::timeout(DELIVERY_PATIENCE, node.cancel(key)).await;
+        let Some(address) = target.backend.lock().clone() else { return target.unaimed.notify_waiters() };
+        let _ = tokio::time::timeout(DELIVERY_PATIENCE, address.node.cancel(address.key.clone())).await;
     }
 }
 
 impl Target {
-    pub fn aim_at(&self, node: &Node, key: &Bytes) {
-        *self.backend.lock() = Some((node.clone(), key.clone()));
+    /// Says whether the backend that it was aimed at is safe from a request that is on its way.
+    pub fn aim_at(&self, backend: Option<&Backend>) -> bool {
+        *self.backend.lock() = backend.map(|backend| backend.address.clone());
+        self.delivering.try_lock().is_ok()
     }
 }
 

@@ -3,81 +3,31 @@
 //! A session whose client has gone still sees a commit through, since readers wait for it.
 
 use std::future::poll_fn;
-use std::pin::Pin;
 use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
-use bytes::{BufMut, Bytes};
+use bytes::{BufMut, BytesMut};
 use metrics::{Counter, Histogram};
 use tokio::time::Instant;
-use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 
-use super::Server;
 use super::cancel::Target;
+use super::link::{self, Identity, Link};
 use super::login::Refused;
+use super::placing::Excursion;
 use super::recovery::Loss;
-use super::relay::{Context, Pipes, Relay, Settlement, Step};
-use crate::cluster::{Admission, Arrival, Flight, Lead, Lease, Permit, Ticket};
+use super::relay::{BUFFER_LENGTH, Context, Memory, Pipes, Relay, Settlement, Step};
+use super::{Counted, Server};
+use crate::cluster::{Admission, Arrival, Flight, Permit, Ticket, Visit};
 use crate::net::Socket;
-use crate::node::{self, Greeting};
+use crate::node;
+use crate::node::pool::Group;
+use crate::sql::statement::DatabaseCommand;
 use crate::wire::backend::{self, Report, code};
-use crate::wire::scram::{Credential, Keys};
-use crate::wire::startup::Parameters;
-use crate::wire::{self, Fields, HEADER_LENGTH, Header, Malformed, frontend};
+use crate::wire::{self, Malformed, frontend};
 
 /// A database's first session waits this long at most for its catalog to be read.
 const CATALOG_PATIENCE: Duration = Duration::from_millis(500);
-
-/// Who the client is, and all that is needed to log in as that again.
-pub struct Identity {
-    pub user: String,
-    pub database: String,
-    pub parameters: Parameters,
-    pub keys: Keys,
-    pub long_cancel_key: bool,
-}
-
-/// A backend on the lead.
-pub struct Link {
-    pub lead: Arc<Lead>,
-    pub database: Lease,
-    /// Gone once the backend has been given up.
-    pub socket: Option<Socket>,
-    pub key: Bytes,
-    pub loss: CancellationToken,
-    lost: Pin<Box<WaitForCancellationFutureOwned>>,
-}
-
-impl Link {
-    /// Logs in, and gives the frames that the server greeted with.
-    pub async fn open(lead: Arc<Lead>, identity: &Identity) -> node::Result<(Link, Bytes)> {
-        let database = lead.database(&identity.database).await;
-        let Greeting { socket, frames, key } =
-            lead.node.login(identity.parameters.clone(), Credential::Keys(&identity.keys)).await?;
-        let Some(database) = database else {
-            let message =
-                format!("database \"{}\" was not created through Lockstep, so only the lead has it", identity.database);
-            return Err(node::Error::Refused(
-                Report::fatal(code::NOT_SUPPORTED, message)
-                    .with(b'H', "Drop it on that node, and create it through Lockstep."),
-            ));
-        };
-        let loss = lead.loss();
-        Ok((
-            Link { lead, database, socket: Some(socket), key, lost: Box::pin(loss.clone().cancelled_owned()), loss },
-            frames.freeze(),
-        ))
-    }
-
-    pub fn pid(&self) -> u32 {
-        Fields(&self.key).u32().unwrap_or_default()
-    }
-
-    pub fn socket(&mut self) -> &mut Socket {
-        self.socket.as_mut().expect("a backend that was given up is replaced before the session goes on")
-    }
-}
 
 pub struct Session<'a> {
     pub server: &'a Server,
@@ -85,6 +35,16 @@ pub struct Session<'a> {
     pub client_is_gone: bool,
     pub identity: Identity,
     pub link: Link,
+    pub excursion: Option<Excursion>,
+    /// Its groups in the followers' pools.
+    pub groups: Vec<Arc<Group>>,
+    pub visit: Option<Visit>,
+    /// The backend on the lead that it has given up last, which may still be running.
+    pub abandoned_pid: Option<u32>,
+    /// The next transaction has been tried on a follower.
+    pub has_come_back: bool,
+    /// When a follower last refused its login.
+    pub refused_at: Option<Instant>,
     pub relay: Relay,
     pub cancel: Arc<Target>,
     pub admission: Option<Admission>,
@@ -100,20 +60,25 @@ pub struct Session<'a> {
 }
 
 impl Session<'_> {
-    pub async fn run(server: &Server, client: &mut Socket, identity: Identity, link: Link, greeting: Bytes) -> Refused {
-        let registration = server.cancels.register(link.pid(), if identity.long_cancel_key { 32 } else { 4 });
-        registration.target.aim_at(&link.lead.node, &link.key);
-        client.output.put_slice(&greeting);
+    pub async fn run(server: &Server, client: &mut Socket, identity: Identity, link: Link) -> Refused {
+        let pid = link.pid().unwrap_or_else(|| rand::random::<u32>() >> 1);
+        let registration = server.cancels.register(pid, if identity.long_cancel_key { 32 } else { 4 });
+        client.output.put_slice(&link.profile.greeting);
         wire::frame(&mut client.output, b'K', |out| out.put_slice(&registration.key));
         backend::ready_for_query(&mut client.output, b'I');
-        link.database.first_known(CATALOG_PATIENCE).await;
         let mut session = Session {
             server,
             client,
             client_is_gone: false,
             identity,
+            relay: Relay::new(Memory::new(link.profile.habits)),
             link,
-            relay: Relay::default(),
+            excursion: None,
+            groups: Vec::new(),
+            visit: None,
+            abandoned_pid: None,
+            has_come_back: false,
+            refused_at: None,
             cancel: registration.target.clone(),
             admission: None,
             horizon: 0,
@@ -124,41 +89,35 @@ impl Session<'_> {
             commits: metrics::counter!("lockstep_commits_total"),
             commit_waits: metrics::histogram!("lockstep_commit_wait_seconds"),
         };
-        parameter_statuses(&greeting).for_each(|(name, value)| session.relay.observe(name, value));
+        session.attach();
+        link::statuses(&session.link.profile.greeting)
+            .iter()
+            .for_each(|(name, value)| session.relay.observe(name, value));
+        if session.shares() {
+            session.client.be_frugal();
+        }
+        Box::pin(session.link.database.first_known(CATALOG_PATIENCE)).await;
 
-        let clients = metrics::gauge!("lockstep_clients");
-        clients.increment(1);
-        let stopped = Report::fatal(code::ADMIN_SHUTDOWN, "terminating connection because Lockstep is stopping");
+        let _counted = Counted::new(metrics::gauge!("lockstep_clients"));
+        let stopped =
+            || Report::fatal(code::ADMIN_SHUTDOWN, "terminating connection because Lockstep is stopping").into();
         let farewell =
-            server.stopping.child_token().run_until_cancelled(session.relay_all()).await.unwrap_or(stopped.into());
-        clients.decrement(1);
-        session.close(farewell).await
+            server.stopping.child_token().run_until_cancelled(session.relay_all()).await.unwrap_or_else(stopped);
+        Box::pin(session.close(farewell)).await
     }
 
     async fn relay_all(&mut self) -> Refused {
         loop {
             let loss = match self.advance() {
                 Ok(Step::Transfer) if self.client_is_gone && !self.has_work_left() => return Refused(None),
+                Ok(Step::Transfer) if self.is_in_doubt() => Box::pin(self.await_catalog()).await.err(),
                 Ok(Step::Transfer) => self.transfer().await.err(),
                 Ok(Step::Begin) => self.begin().await.err(),
+                Ok(Step::Vet) => self.go_on().await.err(),
+                Ok(Step::Leave) => Some(Loss::Unsuitable),
+                Ok(Step::Settle(_)) if self.excursion.is_some() => self.settle_excursion().await.err(),
                 Ok(Step::Settle(settlement)) => self.settle(settlement).await.err(),
-                Ok(Step::Permit(command)) => {
-                    let (lead, user) = (&self.link.lead, &self.identity.user);
-                    match self
-                        .link
-                        .loss
-                        .run_until_cancelled(Box::pin(self.server.cluster.permit(lead, &command, user)))
-                        .await
-                    {
-                        Some(answer) => self.relay.permit(answer.map(|permit| self.permit = Some(permit))),
-                        None => {
-                            self.relay
-                                .permit(Err([code::SERIALIZATION_FAILURE, "the lead has changed", "Try again."]
-                                    .map(String::from)))
-                        }
-                    }
-                    None
-                }
+                Ok(Step::Permit(command)) => Box::pin(self.ask_permit(command)).await,
                 Ok(Step::Fatal(report)) => Some(Loss::Ended(report)),
                 Ok(Step::Terminate | Step::Replayed { .. }) => return Refused(None),
                 Err(malformed) => return malformed.into(),
@@ -169,6 +128,14 @@ impl Session<'_> {
                 return farewell;
             }
         }
+    }
+
+    async fn ask_permit(&mut self, command: DatabaseCommand) -> Option<Loss> {
+        let permit = self.server.cluster.permit(&self.link.lead, &command, &self.identity.user);
+        let lost = || Err([code::SERIALIZATION_FAILURE, "the lead has changed", "Try again."].map(String::from));
+        let answer = self.link.loss.run_until_cancelled(permit).await.unwrap_or_else(lost);
+        self.relay.permit(answer.map(|permit| self.permit = Some(permit)));
+        None
     }
 
     /// Whether a commit is under way, or could follow from what a client sent before it left.
@@ -184,13 +151,14 @@ impl Session<'_> {
             return Ok(Step::Fatal(Report::fatal(code::ADMIN_SHUTDOWN, "the lead has changed")));
         }
         self.relay.refusal = self.server.cluster.write_refusal();
-        let lead = self.link.socket();
-        let mut pipes = Pipes {
-            from_client: &mut self.client.input,
-            to_client: &mut self.client.output,
-            from_lead: &mut lead.input,
-            to_lead: &mut lead.output,
+        let mut unused = (BytesMut::new(), BytesMut::new());
+        let backend = self.excursion.as_mut().map(|excursion| &mut excursion.backend).or(self.link.backend.as_mut());
+        let (from_lead, to_lead) = match backend.map(|backend| backend.socket()) {
+            Some(node) => (&mut node.input, &mut node.output),
+            None => (&mut unused.0, &mut unused.1),
         };
+        let mut pipes =
+            Pipes { from_client: &mut self.client.input, to_client: &mut self.client.output, from_lead, to_lead };
         let step = self.relay.advance(&mut pipes);
 
         if !self.relay.is_committing() {
@@ -202,22 +170,9 @@ impl Session<'_> {
         }
         self.tickets.extend(self.relay.tokens.drain(..).map(|token| self.link.lead.commits.expect(token)));
         if !self.relay.in_transaction() {
-            (self.admission, self.has_replayed) = (None, false);
+            self.release();
         }
         step
-    }
-
-    /// Starts a transaction, once the lead admits one.
-    async fn begin(&mut self) -> Result<(), Loss> {
-        let Link { lead, loss, .. } = &self.link;
-        self.admission = lead.try_admit();
-        if self.admission.is_none() {
-            // The last transaction's replies do not wait for a pause.
-            let _ = loss.run_until_cancelled(self.client.flush()).await;
-            self.admission = Some(loss.run_until_cancelled(lead.admit()).await.ok_or(Loss::Silent)?);
-        }
-        self.enter();
-        Ok(())
     }
 
     /// Tells the relay what it needs to know of the lead for one transaction.
@@ -228,26 +183,27 @@ impl Session<'_> {
     }
 
     /// Waits until the relay has something new to work with.
-    async fn transfer(&mut self) -> Result<(), Loss> {
-        let Session { client, client_is_gone, link, relay, cancel, .. } = self;
-        let lead = link.socket.as_mut().ok_or(Loss::Silent)?;
-        if !lead.output.is_empty() && cancel.delivering.try_lock().is_err() {
-            drop(cancel.delivering.lock().await);
+    pub async fn transfer(&mut self) -> Result<(), Loss> {
+        let Session { client, client_is_gone, link, excursion, relay, cancel, .. } = self;
+        let backend = excursion.as_mut().map(|excursion| &mut excursion.backend).or(link.backend.as_mut());
+        let (mut node, mut gone) = backend.map(|backend| backend.parts()).unzip();
+        let unsent = node.as_ref().map_or(0, |node| node.output.len());
+        if unsent > 0 && cancel.delivering.try_lock().is_err() {
+            drop(Box::pin(cancel.delivering.lock()).await);
         }
-        let (client_limit, lead_limit) = relay.read_limits();
-        let were_full =
-            (client.output.len() >= super::relay::BUFFER_LENGTH, lead.output.len() >= super::relay::BUFFER_LENGTH);
+        let (client_limit, node_limit) = relay.read_limits();
+        let (client_was_full, is_away) = (client.output.len() >= BUFFER_LENGTH, relay.is_away());
         poll_fn(|cx| {
-            let sent = lead.poll_flush(cx);
-            let mut progress = were_full.1 && sent.is_ready();
+            let sent = node.as_mut().map_or(Poll::Pending, |node| node.poll_flush(cx));
+            let mut progress = unsent >= BUFFER_LENGTH && sent.is_ready();
             let mut leaves = false;
             if *client_is_gone && relay.may_flush() {
                 client.output.clear();
-                progress |= were_full.0;
+                progress |= client_was_full;
             } else if relay.may_flush() {
                 let flushed = client.poll_flush(cx);
                 leaves = matches!(flushed, Poll::Ready(Err(_)));
-                progress |= were_full.0 && flushed.is_ready();
+                progress |= client_was_full && flushed.is_ready();
             }
             if !*client_is_gone
                 && client.input.len() < client_limit
@@ -257,17 +213,24 @@ impl Session<'_> {
             }
             if leaves {
                 // The replies that show how a commit ended may still be in the server's buffer.
-                if relay.is_busy() {
-                    frontend::flush(&mut lead.output);
+                if let Some(node) = node.as_mut().filter(|_| relay.is_busy()) {
+                    frontend::flush(&mut node.output);
                 }
                 (*client_is_gone, progress) = (true, true);
             }
             // What the server said before it went is read before a failure to write counts.
-            match if lead.input.len() < lead_limit { lead.poll_read(cx) } else { Poll::Pending } {
+            match node
+                .as_mut()
+                .filter(|node| node.input.len() < node_limit)
+                .map_or(Poll::Pending, |node| node.poll_read(cx))
+            {
                 Poll::Ready(Ok(())) => Poll::Ready(Ok(())),
-                Poll::Ready(Err(_)) if !were_full.0 => Poll::Ready(Err(Loss::Silent)),
+                Poll::Ready(Err(_)) if !client_was_full => Poll::Ready(Err(Loss::Silent)),
                 _ if progress => Poll::Ready(Ok(())),
-                _ if matches!(sent, Poll::Ready(Err(_))) && !were_full.0 => Poll::Ready(Err(Loss::Silent)),
+                _ if matches!(sent, Poll::Ready(Err(_))) && !client_was_full => Poll::Ready(Err(Loss::Silent)),
+                _ if is_away && gone.as_mut().is_some_and(|gone| gone.as_mut().poll(cx).is_ready()) => {
+                    Poll::Ready(Err(Loss::Silent))
+                }
                 _ => link.lost.as_mut().poll(cx).map(|()| Err(Loss::Silent)),
             }
         })
@@ -287,6 +250,11 @@ impl Session<'_> {
                 return Ok(());
             }
         }
+        Box::pin(self.await_safety(settlement)).await
+    }
+
+    async fn await_safety(&mut self, settlement: Settlement) -> Result<(), Loss> {
+        let Settlement { ticket, trusted, last, .. } = settlement;
         let (loss, started) = (self.link.loss.clone(), Instant::now());
         let arrival = match loss.run_until_cancelled(self.capture(settlement)).await {
             Some(Ok(arrival)) if !loss.is_cancelled() => arrival,
@@ -347,7 +315,7 @@ impl Session<'_> {
         Ok(arrival)
     }
 
-    async fn close(mut self, Refused(mut farewell): Refused) -> Refused {
+    async fn close(&mut self, Refused(mut farewell): Refused) -> Refused {
         if self.relay.is_mid_frame() {
             farewell = None;
         }
@@ -356,29 +324,10 @@ impl Session<'_> {
             flight.abandon();
         }
         self.admission = None;
-        if let Some(mut socket) =
-            self.link.socket.take().filter(|_| !self.relay.is_busy() && !self.link.loss.is_cancelled())
-        {
-            // Waiting for the server to close first keeps a reset out of its log.
-            frontend::terminate(&mut socket.output);
-            let lease = self.link.database;
-            tokio::spawn(tokio::time::timeout(
-                Duration::from_secs(1),
-                async move { drop((socket.fill().await, lease)) },
-            ));
-        }
+        self.hand_back();
         if farewell.is_none() && !self.client_is_gone {
             let _ = tokio::time::timeout(Duration::from_secs(1), self.client.flush()).await;
         }
         Refused(farewell)
     }
-}
-
-/// The names and values of the ParameterStatus frames among these.
-pub fn parameter_statuses(mut frames: &[u8]) -> impl Iterator<Item = (&[u8], &[u8])> {
-    let all = std::iter::from_fn(move || {
-        let header = Header::peek(frames).ok()??;
-        Some((header.tag, Fields(&frames.split_off(..header.length)?[HEADER_LENGTH..])))
-    });
-    all.filter(|(tag, _)| *tag == b'S').filter_map(|(_, mut fields)| Some((fields.text().ok()?, fields.text().ok()?)))
 }

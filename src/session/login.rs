@@ -12,8 +12,11 @@ use tokio::net::{TcpStream, UnixStream};
 use tokio::time::timeout;
 
 use super::Server;
-use super::driver::{Identity, Link, Session};
+use super::driver::Session;
+use super::link::{Identity, Link};
+use super::relay::Memory;
 use crate::cluster::Lead;
+use crate::config::PoolMode;
 use crate::net::Socket;
 use crate::node;
 use crate::wire::backend::{self, Report, authentication, code};
@@ -77,7 +80,7 @@ pub async fn serve(server: Arc<Server>, incoming: Incoming) {
         .unwrap_or(Err(Refused(None)));
     let mut socket = client.socket;
     let Refused(farewell) = match logged_in {
-        Ok((identity, link, greeting)) => Session::run(&server, &mut socket, identity, link, greeting).await,
+        Ok((identity, link)) => Session::run(&server, &mut socket, identity, link).await,
         Err(refused) => refused,
     };
     if let Some(report) = farewell {
@@ -127,7 +130,7 @@ async fn log_in(
     server: &Server,
     client: &mut Client,
     packet: Result<Packet, Malformed>,
-) -> Result<(Identity, Link, Bytes), Refused> {
+) -> Result<(Identity, Link), Refused> {
     let (version, mut parameters) = match packet? {
         Packet::Start { version, parameters } => (version, parameters),
         Packet::Cancel(key) => {
@@ -181,8 +184,15 @@ async fn log_in(
         keys,
         long_cancel_key: version == VERSION_3_2,
     };
-    let (link, greeting) = with_lead(server, patience, |lead| Link::open(lead, &identity)).await?;
-    Ok((identity, link, greeting))
+    let open = |lead| async {
+        let mut link = Link::open(lead, &identity).await?;
+        if server.cluster.config.pool_mode == PoolMode::Session {
+            link.fill(&identity, &Memory::default(), None).await?;
+        }
+        Ok(link)
+    };
+    let link = with_lead(server, patience, open).await?;
+    Ok((identity, link))
 }
 
 /// A name as the server will take it.

@@ -2,7 +2,9 @@
 
 mod cancel;
 mod driver;
+mod link;
 mod login;
+mod placing;
 mod recovery;
 mod relay;
 
@@ -11,19 +13,23 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
+use metrics::{Counter, Gauge};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use strum::IntoEnumIterator;
 use tokio::net::{TcpListener, UnixListener};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::cluster::Cluster;
+use crate::config::PoolMode;
 use crate::net::{self, ServerTls};
 use login::Incoming;
+use relay::Reason;
 
 /// A listener pauses this long when it runs out of file descriptors or the like.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 const BACKLOG: u32 = 4096;
-/// File descriptors that clients, at two each, must leave for the journal and the nodes.
+/// File descriptors that clients must leave for the journal and the nodes.
 const RESERVED_DESCRIPTORS: u64 = 512;
 
 /// What all sessions share.
@@ -37,6 +43,26 @@ pub struct Server {
     stopping: CancellationToken,
     sessions: TaskTracker,
     clients_max: usize,
+    /// Counts the transactions that stayed on the lead, by reason.
+    stays: Vec<Counter>,
+    /// The clients that are waiting for a shared backend.
+    waiting: Gauge,
+}
+
+/// Counts as one in a gauge, until it is dropped.
+struct Counted(Gauge);
+
+impl Counted {
+    fn new(gauge: Gauge) -> Counted {
+        gauge.increment(1);
+        Counted(gauge)
+    }
+}
+
+impl Drop for Counted {
+    fn drop(&mut self) {
+        self.0.decrement(1);
+    }
 }
 
 /// The sockets that clients connect to.
@@ -50,6 +76,7 @@ impl Server {
         let config = &cluster.config;
         let tls = config.tls.as_ref().map(|tls| ServerTls::load(&tls.certificate, &tls.key)).transpose()?;
         let mock_secret = [config.admin.token.expose(), config.backend.password.expose()].concat().into_bytes();
+        let clients_max = spare_descriptors()? / if config.pool_mode == PoolMode::Session { 2 } else { 1 };
         Ok(Arc::new(Server {
             cluster,
             tls,
@@ -57,7 +84,11 @@ impl Server {
             mock_secret,
             stopping: CancellationToken::new(),
             sessions: TaskTracker::new(),
-            clients_max: clients_max()?,
+            clients_max,
+            stays: Reason::iter()
+                .map(|reason| metrics::counter!("lockstep_lead_transactions_total", "reason" => <&str>::from(reason)))
+                .collect(),
+            waiting: metrics::gauge!("lockstep_clients_waiting"),
         }))
     }
 
@@ -113,11 +144,11 @@ impl Server {
     }
 }
 
-/// Takes all the file descriptors that the process may have, and says how many clients fit in them.
-fn clients_max() -> anyhow::Result<usize> {
+/// Takes all the file descriptors that the process may have, and says how many clients can use.
+fn spare_descriptors() -> anyhow::Result<usize> {
     let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
     let limit = setrlimit(Resource::RLIMIT_NOFILE, hard, hard).map_or(soft, |()| hard);
-    Ok(usize::try_from(limit - RESERVED_DESCRIPTORS.min(limit / 2)).unwrap_or(usize::MAX) / 2)
+    Ok(usize::try_from(limit - RESERVED_DESCRIPTORS.min(limit / 2)).unwrap_or(usize::MAX))
 }
 
 impl Drop for Listeners {

@@ -1,19 +1,19 @@
 //! Carries a session over the loss of its backend: finds out what became of its commit, sets it up
 //! again on the lead, and replays its transaction or fails it.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use bytes::{BufMut, Bytes, BytesMut};
+use bytes::{BufMut, BytesMut};
 
-use super::driver::{Link, Session, parameter_statuses};
+use super::driver::Session;
+use super::link::{self, Link, exchange, lost_state};
 use super::login::{Refused, with_lead};
-use super::relay::{Pipes, Relay, Step};
+use super::placing::Excursion;
+use super::relay::{Opening, Pipes, Relay, Step};
 use crate::cluster::{Arrival, Flight, Known, Lead};
-use crate::node;
+use crate::wire;
 use crate::wire::backend::{Report, code};
-use crate::wire::{self, FRAME_LENGTH_MAX, frontend};
 
 /// How a backend was lost.
 pub enum Loss {
@@ -23,6 +23,8 @@ pub enum Loss {
     Ended(Report),
     /// It is there, but its commit could not be made safe, for this reason.
     Unsettled(String),
+    /// It is a follower's, and sound, but the transaction needs the lead.
+    Unsuitable,
 }
 
 /// What became of the commit that was under way.
@@ -38,12 +40,15 @@ enum Outcome {
 impl Session<'_> {
     /// Leaves the session with a new backend, or says why it must end.
     pub async fn recover(&mut self, loss: Loss) -> Result<(), Refused> {
+        if self.excursion.is_some() {
+            return self.come_back(loss).await;
+        }
         let (old, pid) = (self.link.lead.clone(), self.link.pid());
-        (self.link.socket, self.admission) = (None, None);
+        (self.link.backend, self.link.seat, self.admission, self.abandoned_pid) = (None, None, None, pid);
         let (farewell, trouble) = match loss {
             Loss::Ended(report) => (Some(report).filter(|_| !old.is_lost()), None),
             Loss::Unsettled(reason) => (None, Some(reason)),
-            Loss::Silent => (None, None),
+            Loss::Silent | Loss::Unsuitable => (None, None),
         };
         // On a server that runs on, the end of a backend is the end of its session.
         let farewell = if old.is_running().await { farewell } else { None };
@@ -88,20 +93,29 @@ impl Session<'_> {
         };
         let Some(error) = error else { return self.resume_idle().await };
 
-        let is_rolled_back = error.has_code(code::SERIALIZATION_FAILURE);
         let is_suspect = self.relay.is_committing() && old.is_poisoned.load(Ordering::SeqCst);
-        if is_rolled_back && !is_suspect && !std::mem::replace(&mut self.has_replayed, true) && self.replay().await? {
+        self.replay_or_fail(error, !is_suspect).await
+    }
+
+    async fn replay_or_fail(&mut self, error: Report, may_replay: bool) -> Result<(), Refused> {
+        let is_rolled_back = error.has_code(code::SERIALIZATION_FAILURE);
+        if is_rolled_back && may_replay && !std::mem::replace(&mut self.has_replayed, true) && self.replay().await? {
             metrics::counter!("lockstep_recovered_transactions_total", "outcome" => "replayed").increment(1);
             return Ok(());
         }
         metrics::counter!("lockstep_recovered_transactions_total", "outcome" => if is_rolled_back { "rolled_back" } else { "unknown" }).increment(1);
         let (requests, is_failed) = self.relay.abandon(error, is_rolled_back, &mut self.client.output);
-        self.reconnect(is_failed).await?;
+        self.reconnect(&if is_failed { Opening::failed() } else { Opening::default() }).await?;
         self.put_back(requests.as_slice().into());
         Ok(())
     }
 
-    async fn outcome(&mut self, old: &Arc<Lead>, pid: u32, trouble: Option<String>) -> Result<Outcome, Refused> {
+    async fn outcome(
+        &mut self,
+        old: &Arc<Lead>,
+        pid: Option<u32>,
+        trouble: Option<String>,
+    ) -> Result<Outcome, Refused> {
         match (trouble, self.relay.is_committing()) {
             (None, false) => return Ok(Outcome::NotCommitted),
             (Some(reason), false) => return Ok(Outcome::Unconfirmed(reason)),
@@ -161,7 +175,7 @@ impl Session<'_> {
                 return Err(Refused(None));
             }
         }
-        self.reconnect(false).await
+        self.reconnect(&Opening::default()).await
     }
 
     /// Runs the transaction again up to where the client stands. Says whether that went the same way.
@@ -169,17 +183,16 @@ impl Session<'_> {
         let before = self.relay.clone();
         let Some(requests) = self.relay.rewind() else { return Ok(false) };
         let mut requests = BytesMut::from(requests.as_slice());
-        self.reconnect(false).await?;
-        let loss = self.link.loss.clone();
-        let same = loss
-            .run_until_cancelled(run_again(&mut self.relay, &mut requests, self.link.socket(), &mut self.client.output))
-            .await
-            == Some(true);
+        self.reconnect(&Opening::default()).await?;
+        let lead = self.link.backend.as_mut().expect("the session has reconnected").socket();
+        let run = run_again(&mut self.relay, &mut requests, lead, &mut self.client.output);
+        let same = self.link.loss.run_until_cancelled(run).await == Some(true);
         if same {
             self.put_back(requests);
         } else {
             self.relay.retract(&mut self.client.output);
-            (self.link.socket, self.admission, self.relay) = (None, None, before);
+            (self.abandoned_pid, self.relay) = (self.link.pid(), before);
+            self.link.backend = None;
         }
         Ok(same)
     }
@@ -190,42 +203,56 @@ impl Session<'_> {
         self.client.input = requests;
     }
 
-    /// Takes a new backend with the session's settings and statements, and if `is_failed` in a
-    /// failed transaction block.
-    async fn reconnect(&mut self, is_failed: bool) -> Result<(), Refused> {
-        let (identity, memory, old_known) = (&self.identity, &self.relay.memory, self.link.database.last_known());
-        let (patience, pid) = (self.server.cluster.config.timeouts.failover, self.link.pid());
-        let (previous, in_transaction) = (&self.link.lead, self.relay.in_transaction());
-        let old_known = &old_known;
+    /// Leaves the session with a backend on the lead that has its settings, and has run `opening`.
+    async fn reconnect(&mut self, opening: &Opening) -> Result<(), Refused> {
+        if let Some(backend) = &mut self.link.backend {
+            let open = exchange(backend, &opening.queries, opening.counts, None);
+            if let Some(Ok(())) = self.link.loss.run_until_cancelled(open).await {
+                if opening.counts.1 > 0 {
+                    self.relay.memory.held.statements.remove(b"".as_slice());
+                }
+                if self.relay.in_transaction() {
+                    self.enter();
+                }
+                return Ok(());
+            }
+            self.abandoned_pid = self.link.pid();
+        }
+        (self.link.backend, self.link.seat, self.admission) = (None, None, None);
+
+        let (identity, memory, old_known) = (&self.identity, &self.relay.memory, &self.link.database.last_known());
+        let (config, shares) = (&self.server.cluster.config, self.shares() && !memory.is_pinned());
+        let (previous, in_transaction, pid) = (&self.link.lead, self.relay.in_transaction(), self.abandoned_pid.take());
         let set_up = |lead: Arc<Lead>| async move {
             // It may still hold locks that the replay needs.
-            if in_transaction {
-                lead.end_backend(pid, previous).await?;
-            }
-            let (mut link, greeting) = Link::open(lead.clone(), identity).await?;
-            let known = if memory.needs_catalog() {
-                link.database.current_known(patience).await
-            } else {
-                link.database.known()
+            lead.end_backend(pid.filter(|_| in_transaction), previous).await?;
+            let mut link = Link::open(lead.clone(), identity).await?;
+            let known = match memory.needs_catalog() {
+                true => link.database.current_known(config.timeouts.failover).await,
+                false => link.database.known(),
             };
             let moves = lead.node.name() != previous.node.name();
             if let Some(obstacle) = memory.obstacle(&known, moves.then_some(old_known)) {
+                metrics::counter!("lockstep_sessions_ended_total").increment(1);
                 return Err(lost_state(obstacle));
             }
-            let (settings, all) = memory.restore(&mut link.socket().output);
-            if is_failed {
-                frontend::query(
-                    &mut link.socket().output,
-                    "BEGIN; CALL lockstep.fail('40001', 'the lead has changed', '')",
-                );
+            if shares {
+                let seat = tokio::time::timeout(config.pool.wait, link.group.seat()).await;
+                link.seat = Some(seat.map_err(|_| lost_state("All pooled connections stayed busy."))?);
             }
-            let statuses = collect_statuses(&mut link, greeting, settings, all + usize::from(is_failed)).await?;
+            let mut statuses = link::statuses(&link.profile.greeting);
+            link.fill(identity, memory, Some(&mut statuses)).await?;
+            let backend = link.backend.as_mut().expect("it has just been filled");
+            let mut statements = BytesMut::new();
+            let count = if shares { 0 } else { memory.put_statements(&mut backend.holdings, &mut statements) };
+            exchange(backend, &statements, (0, count), None).await?;
+            exchange(backend, &opening.queries, opening.counts, Some(&mut statuses)).await?;
             let admission = if in_transaction { Some(lead.admit().await) } else { None };
             Ok((link, statuses, admission))
         };
         let statuses;
-        (self.link, statuses, self.admission) = with_lead(self.server, patience, set_up).await?;
-        self.cancel.aim_at(&self.link.lead.node, &self.link.key);
+        (self.link, statuses, self.admission) = with_lead(self.server, config.timeouts.failover, set_up).await?;
+        self.attach();
         for (name, value) in statuses {
             self.relay.observe(&name, &value);
             wire::frame(&mut self.client.output, b'S', |out| {
@@ -237,44 +264,47 @@ impl Session<'_> {
         }
         Ok(())
     }
+
+    /// Moves a transaction from its follower to the lead.
+    async fn come_back(&mut self, loss: Loss) -> Result<(), Refused> {
+        let (excursion, may_be_in_block) = (self.end_excursion(), self.relay.may_be_in_block());
+        match (loss, excursion) {
+            _ if self.relay.is_mid_frame() || self.client_is_gone => return Err(Refused(None)),
+            (Loss::Ended(report), _)
+                if !report.has_code(code::ADMIN_SHUTDOWN) && !report.has_code(code::CRASH_SHUTDOWN) =>
+            {
+                return Err(report.into());
+            }
+            (Loss::Unsuitable, Some(Excursion { backend, group, seat })) => {
+                link::recycle(group, backend, Some(seat), may_be_in_block)
+            }
+            _ => {}
+        }
+        self.relay.retract(&mut self.client.output);
+        self.visit = Some(self.link.lead.host.visit());
+        let redo = self.relay.come_back();
+        if self.relay.in_transaction() {
+            self.server.stays[super::Reason::Retry as usize].increment(1);
+        }
+        let Some((requests, opening)) = redo else {
+            let message = "the transaction was rolled back because it could not go on where it began";
+            return self
+                .replay_or_fail(Report::error(code::SERIALIZATION_FAILURE, message).with(b'H', "Run it again."), true)
+                .await;
+        };
+        match opening {
+            Some(opening) => self.reconnect(&opening).await?,
+            None => self.has_come_back = true,
+        }
+        self.put_back(requests.as_slice().into());
+        Ok(())
+    }
 }
 
 fn unknown(is_fatal: bool, reason: &str) -> Report {
     let report = if is_fatal { Report::fatal } else { Report::error };
     report(code::OUTCOME_UNKNOWN, format!("the outcome of the transaction is not certain: {reason}"))
         .with(b'H', "Check whether its changes are there before running it again.")
-}
-
-fn lost_state(detail: &str) -> node::Error {
-    metrics::counter!("lockstep_sessions_ended_total").increment(1);
-    let report = Report::fatal(
-        code::ADMIN_SHUTDOWN,
-        "terminating connection because the lead has changed and the session's state cannot be rebuilt",
-    );
-    node::Error::Refused(report.with(b'D', detail))
-}
-
-/// Reads the replies to a restore, of which the first `settings` must succeed. Gives the last value
-/// of every parameter that the server has reported.
-async fn collect_statuses(
-    link: &mut Link,
-    greeting: Bytes,
-    settings: usize,
-    all: usize,
-) -> node::Result<BTreeMap<Vec<u8>, Vec<u8>>> {
-    let (mut frames, mut ready) = (BytesMut::from(greeting), 0);
-    while ready < all {
-        match link.socket().frame(FRAME_LENGTH_MAX).await? {
-            (b'Z', _) => ready += 1,
-            (b'S', body) => wire::frame(&mut frames, b'S', |out| out.put_slice(&body)),
-            (b'E', body) if Report::from_body(&body).is_fatal() => {
-                return Err(node::Error::Server(Report::from_body(&body)));
-            }
-            (b'E', _) if ready < settings => return Err(lost_state("One of its settings cannot be made again.")),
-            _ => {}
-        }
-    }
-    Ok(parameter_statuses(&frames).map(|(name, value)| (name.into(), value.into())).collect())
 }
 
 async fn run_again(

@@ -18,9 +18,24 @@ const SEQUENCES_MAX: usize = 8;
 pub const DEFINING_WORDS: &[&str] =
     &["create", "alter", "drop", "grant", "revoke", "comment", "security", "refresh", "import", "reassign"];
 
+/// The words that start a statement, in a function, which writes no row and is no pure read either.
+const NODE_BOUND_WORDS: &[&str] = &[
+    "lock",
+    "notify",
+    "unlisten",
+    "analyze",
+    "analyse",
+    "cluster",
+    "reindex",
+    "checkpoint",
+    "show",
+    "explain",
+    "open",
+];
+
 bitflags! {
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-    pub struct Flags: u16 {
+    pub struct Flags: u32 {
         /// It may take a transaction id.
         const WRITES = 1;
         /// It may change what leaves no trace in the stream.
@@ -43,10 +58,22 @@ bitflags! {
         const READS_TYPES = 1 << 9;
         /// A rule may add rows to its reply, which only the simple protocol delivers.
         const ADDS_ROWS = 1 << 10;
+        /// It may read what differs between nodes, or is no query at all.
+        const LOCAL = 1 << 11;
+        /// It may call a function that is not known to be a pure read.
+        const IMPURE = 1 << 12;
+        /// A comment in it asks for the lead.
+        const HINTED = 1 << 13;
+        /// It may ask for the sequence value that the session drew last.
+        const RECALLS = 1 << 14;
+        /// It may list prepared statements, or name one that its text does not show.
+        const SEES_STATEMENTS = 1 << 15;
+        /// It may give a backend the name of a custom setting, which no reset takes away.
+        const NAMES_SETTING = 1 << 16;
         /// It needs the full ticket.
         const OPAQUE = Self::WRITES.bits() | Self::UNTRACED.bits();
         /// Nothing is known of it.
-        const UNKNOWN = Self::OPAQUE.bits() | Self::KEEPS_STATE.bits() | Self::HIDES_CODE.bits() | Self::EXTERNAL.bits() | Self::DEFERS.bits();
+        const UNKNOWN = Self::OPAQUE.bits() | Self::KEEPS_STATE.bits() | Self::HIDES_CODE.bits() | Self::EXTERNAL.bits() | Self::DEFERS.bits() | Self::SEES_STATEMENTS.bits();
     }
 }
 
@@ -96,6 +123,8 @@ pub enum Use {
     Target,
     /// Calls `nextval` on the sequence.
     Draw,
+    /// Calls the built-in function. A column of the same name does not.
+    Call,
 }
 
 /// A hashed name and its use. Two names with one hash only get each other's effects.
@@ -159,6 +188,10 @@ impl Mentions {
             self.flags |= Flags::OPAQUE;
         }
 
+        self.flags |= placement(&name, ahead.clone());
+        if precedes(&["("]) {
+            self.references.push(Reference::new(Use::Call, &name));
+        }
         match (token.kind, &*name) {
             (_, b"nextval") => return self.draw(ahead.clone()),
             (_, b"set_config") if !sets_locally(ahead.clone()) => self.flags |= Flags::KEEPS_STATE,
@@ -198,7 +231,10 @@ impl Mentions {
                 b"explain" if ahead.clone().any(|later| later.is("create")) => self.flags |= Flags::OPAQUE,
                 _ if form == Form::Statement => {}
                 b"commit" | b"rollback" => self.flags |= Flags::COMMITS,
-                b"set" if precedes(&["local", "constraints", "transaction"]) => {}
+                b"set" if precedes(&["local", "constraints", "transaction"]) => {
+                    self.flags |= Flags::IMPURE | Flags::NAMES_SETTING
+                }
+                _ if token.is_any(NODE_BOUND_WORDS) => self.flags |= Flags::IMPURE,
                 b"set" | b"reset" => self.flags |= Flags::KEEPS_STATE,
                 b"do" | b"prepare" | b"deallocate" | b"discard" => self.flags |= Flags::UNKNOWN | Flags::COMMITS,
                 _ => {}
@@ -252,6 +288,25 @@ impl Mentions {
                 .into_iter()
                 .flatten()
         })
+    }
+}
+
+/// What ties a statement with this name in it to one node, or to one backend.
+fn placement(name: &[u8], mut ahead: Lexer) -> Flags {
+    match name {
+        b"pg_catalog" => Flags::empty(),
+        b"pg_prepared_statements" | b"pg_prepared_statement" => Flags::LOCAL | Flags::SEES_STATEMENTS,
+        [b'p', b'g', b'_', ..] | b"information_schema" | b"lockstep" | b"tablesample" => Flags::LOCAL,
+        b"ctid" | b"tableoid" | b"xmin" | b"xmax" | b"cmin" | b"cmax" => Flags::LOCAL,
+        b"regclass" | b"regtype" | b"regproc" | b"regprocedure" | b"regoper" | b"regoperator" | b"regrole"
+        | b"regnamespace" | b"regcollation" => Flags::LOCAL,
+        b"currval" | b"lastval" => Flags::IMPURE | Flags::RECALLS,
+        b"set_config" => Flags::IMPURE | Flags::NAMES_SETTING,
+        // Only an application's own settings, which have a dot, are sure to be the same everywhere.
+        b"current_setting" if !ahead.nth(1).is_some_and(|name| name.is_string() && name.text.contains(&b'.')) => {
+            Flags::LOCAL
+        }
+        _ => Flags::empty(),
     }
 }
 
@@ -383,12 +438,15 @@ mod tests {
     fn an_everyday_schema_is_plain() {
         assert_eq!(effects("select * from recent join orders using (id)"), Effects::default());
         assert_eq!(effects("update orders set x = 1"), Flags::WRITES.into());
-        assert_eq!(effects("INSERT INTO Orders (x) VALUES (1)"), Effects { flags: Flags::WRITES, sequences: vec![1] });
+        assert_eq!(
+            effects("INSERT INTO Orders (x) VALUES (1)"),
+            Effects { flags: Flags::WRITES | Flags::LOCAL, sequences: vec![1] }
+        );
     }
 
     #[test]
     fn effects_reach_through_triggers_and_recursion() {
-        assert_eq!(effects("delete from users"), Effects { flags: Flags::WRITES, sequences: vec![2] });
+        assert_eq!(effects("delete from users"), Effects { flags: Flags::WRITES | Flags::LOCAL, sequences: vec![2] });
         assert_eq!(effects("select t.dynamic from t").flags, Flags::UNKNOWN);
         assert!(effects("delete from late").flags.contains(Flags::DEFERS));
         assert_eq!(effects("delete from ledger"), Flags::WRITES.into());
@@ -404,6 +462,20 @@ mod tests {
             "truncate t",
         ] {
             assert!(effects(text).flags.contains(Flags::OPAQUE), "{text}");
+        }
+    }
+
+    #[test]
+    fn what_differs_between_nodes_is_local() {
+        for (text, is_local) in [
+            ("select pg_catalog.count(*), version from orders", false),
+            ("select current_setting('app.tenant')", false),
+            ("select current_setting('port')", true),
+            ("select xmin from orders", true),
+            ("select * from pg_class", true),
+            ("select 'orders'::regclass::int", true),
+        ] {
+            assert_eq!(effects(text).flags.contains(Flags::LOCAL), is_local, "{text}");
         }
     }
 

@@ -294,6 +294,12 @@ pub struct Split {
     pub balanced: bool,
 }
 
+/// The split of a text, unless that is plainly one statement.
+pub fn split_if_several(text: &[u8], dialect: Dialect) -> Option<Split> {
+    memchr::memchr(b';', text.trim_ascii_end().strip_suffix(b";").unwrap_or(text))?;
+    Some(split(text, dialect)).filter(|split| !split.balanced || split.statements.len() > 1)
+}
+
 /// Splits at the semicolons outside parentheses and `BEGIN ATOMIC` bodies.
 pub fn split(text: &[u8], dialect: Dialect) -> Split {
     let mut split = Split { statements: Vec::new(), balanced: true };

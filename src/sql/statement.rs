@@ -16,7 +16,7 @@ pub struct Statement {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Kind {
-    Begin,
+    Begin(Modes),
     Commit {
         chain: bool,
     },
@@ -26,6 +26,7 @@ pub enum Kind {
     RollbackToSavepoint,
     /// SET or RESET for the session, with the words that name the setting.
     Set(Bytes),
+    SetLocal(Bytes),
     Prepare(Bytes),
     Execute(Bytes),
     /// DEALLOCATE, of one statement or of all.
@@ -40,9 +41,38 @@ pub enum Kind {
     SelfCommitting,
     Database(DatabaseCommand),
     Refused(Refusal),
-    /// What changes nothing that is replicated: SHOW, SAVEPOINT, SET LOCAL, VACUUM.
+    /// What changes nothing that is replicated: SHOW, SAVEPOINT, VACUUM.
     Inert,
     Other,
+}
+
+/// What BEGIN says of its transaction.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Modes {
+    pub read_only: bool,
+    pub isolation: Option<Isolation>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Isolation {
+    #[default]
+    ReadCommitted,
+    RepeatableRead,
+    Serializable,
+}
+
+impl Isolation {
+    /// The strictest level that a text names.
+    pub fn named_in(text: &[u8]) -> Option<Isolation> {
+        let has = |word: &[u8]| text.windows(word.len()).any(|part| part.eq_ignore_ascii_case(word));
+        [
+            (b"serializable".as_slice(), Isolation::Serializable),
+            (b"repeatable", Isolation::RepeatableRead),
+            (b"committed", Isolation::ReadCommitted),
+        ]
+        .into_iter()
+        .find_map(|(word, level)| has(word).then_some(level))
+    }
 }
 
 /// A statement that needs every connection to one database closed, Lockstep's own included.
@@ -88,22 +118,30 @@ const fn refused(what: &'static str, hint: &'static str) -> Kind {
 impl Statement {
     /// Classifies the text of one statement.
     pub fn new(text: &[u8], dialect: Dialect) -> Statement {
-        let text = from_first_word(text, dialect);
+        let (is_hinted, text) = (asks_for_the_lead(text), from_first_word(text, dialect));
         let lexer = Lexer::new(text, dialect);
-        let kind = match lexer.clone().next() {
+        let first = lexer.clone().next();
+        let kind = match first {
             Some(first) if first.is_any(&["select", "insert", "update", "delete", "with", "values"]) => Kind::Other,
             _ => {
                 kind(&lexer.clone().take_while(|token| !token.is(";")).take(LEADING_TOKENS).collect::<Vec<_>>(), &lexer)
             }
         };
         let mut mentions = match kind {
-            Kind::Begin | Kind::Commit { .. } | Kind::Rollback { .. } | Kind::RollbackToSavepoint | Kind::Inert => {
+            Kind::Begin(_) | Kind::Commit { .. } | Kind::Rollback { .. } | Kind::RollbackToSavepoint | Kind::Inert => {
                 Mentions::default()
             }
-            Kind::Deallocate(_) | Kind::DiscardAll | Kind::Refused(_) | Kind::Set(_) => Mentions::default(),
+            Kind::Deallocate(_) | Kind::DiscardAll | Kind::Refused(_) | Kind::Set(_) | Kind::SetLocal(_) => {
+                Mentions::default()
+            }
             _ => Mentions::of(text, dialect, Form::Statement),
         };
-        match kind {
+        mentions.flags.set(Flags::HINTED, is_hinted);
+        match &kind {
+            Kind::Other if !first.is_some_and(|first| first.is_any(&["select", "with", "values", "table", "("])) => {
+                mentions.flags |= Flags::LOCAL
+            }
+            Kind::Set(name) if name == "seed" => mentions.flags |= Flags::KEEPS_STATE,
             Kind::Routine => include_block(&mut mentions, lexer, dialect),
             Kind::SelfCommitting => mentions.flags |= Flags::OPAQUE,
             // With pg_temp first on the path, a plain CREATE TABLE makes a temporary table.
@@ -135,6 +173,14 @@ impl Statement {
             Kind::Other | Kind::CopyFromClient | Kind::Routine | Kind::Define | Kind::Execute(_) | Kind::SelfCommitting
         )
     }
+}
+
+/// Whether a text has the hint `lockstep: lead`, which belongs in a comment.
+pub fn asks_for_the_lead(text: &[u8]) -> bool {
+    let is_hint = |colon: usize| {
+        text[..colon].ends_with(b"lockstep") && text[colon + 1..].trim_ascii_start().starts_with(b"lead")
+    };
+    memchr::memchr_iter(b':', text).any(is_hint)
 }
 
 /// A statement can come after empty ones.
@@ -177,15 +223,20 @@ fn kind(leading: &[Token], whole: &Lexer) -> Kind {
 
     match *words.as_slice() {
         [] => Kind::Inert,
-        ["begin", ..] | ["start", "transaction", ..] => Kind::Begin,
+        ["begin", ..] | ["start", "transaction", ..] => Kind::Begin(Modes {
+            read_only: has("only") && !has("write"),
+            isolation: Isolation::named_in(&lowered.concat()),
+        }),
         ["prepare", "transaction", _] | ["commit" | "rollback", "prepared", ..] => {
             refused("two-phase commit", "Use COMMIT: it is durable on every node.")
         }
         ["commit" | "end", ..] => Kind::Commit { chain },
         ["rollback", ..] if words.contains(&"to") => Kind::RollbackToSavepoint,
         ["rollback" | "abort", ..] => Kind::Rollback { chain },
-        ["set", "local" | "transaction", ..]
-        | ["show" | "savepoint" | "release" | "close" | "unlisten" | "checkpoint", ..] => Kind::Inert,
+        ["set", "local", ..] => Kind::SetLocal(setting(&words[2..])),
+        ["set", "transaction", ..] | ["show" | "savepoint" | "release" | "close" | "unlisten" | "checkpoint", ..] => {
+            Kind::Inert
+        }
         ["set", "constraints", ..] => Kind::Other,
         ["set" | "reset", ..] => Kind::Set(setting(&words[1..])),
         ["prepare", ..] => Kind::Prepare(name(1)),
@@ -235,8 +286,8 @@ fn setting(words: &[&str]) -> Bytes {
         ["session", "characteristics", ..] => words.join(" ").into(),
         ["session", "authorization", ..] => "session_authorization".into(),
         ["session", rest @ ..] => setting(rest),
-        [first, ".", rest @ ..] => [first.as_bytes(), b".", &setting(rest)].concat().into(),
-        _ => words.first().map(|word| Bytes::copy_from_slice(word.as_bytes())).unwrap_or_default(),
+        [first, ".", rest @ ..] => [first.trim_matches('"').as_bytes(), b".", &setting(rest)].concat().into(),
+        _ => words.first().map(|word| Bytes::copy_from_slice(word.trim_matches('"').as_bytes())).unwrap_or_default(),
     }
 }
 
@@ -290,7 +341,12 @@ mod tests {
             ("ROLLBACK WORK AND CHAIN", Kind::Rollback { chain: true }),
             ("rollback transaction to s", Kind::RollbackToSavepoint),
             ("set session app.tenant = 1", Kind::Set("app.tenant".into())),
-            ("set local x = 1", Kind::Inert),
+            ("set local \"App.x\" = 1", Kind::SetLocal("app.x".into())),
+            (
+                "begin isolation level repeatable read, read only",
+                Kind::Begin(Modes { read_only: true, isolation: Some(Isolation::RepeatableRead) }),
+            ),
+            ("begin read only, read write", Kind::Begin(Modes { read_only: false, isolation: None })),
             ("prepare transaction as select 1", Kind::Prepare("transaction".into())),
             ("explain (costs off) execute \"P\"(1)", Kind::Execute("P".into())),
             ("copy t (a) from stdin", Kind::CopyFromClient),

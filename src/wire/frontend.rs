@@ -2,14 +2,14 @@
 
 use bytes::{BufMut, BytesMut};
 
-use super::{frame, put_text};
+use super::{Fields, Malformed, frame, put_text};
 
 pub fn query(out: &mut BytesMut, sql: impl AsRef<[u8]>) {
     frame(out, b'Q', |out| put_text(out, sql));
 }
 
 /// Parse, with every parameter's type left to the server.
-pub fn parse(out: &mut BytesMut, name: &str, sql: impl AsRef<[u8]>) {
+pub fn parse(out: &mut BytesMut, name: impl AsRef<[u8]>, sql: impl AsRef<[u8]>) {
     frame(out, b'P', |out| {
         put_text(out, name);
         put_text(out, sql);
@@ -41,10 +41,11 @@ pub fn bind<V: AsRef<[u8]>>(
     });
 }
 
-pub fn describe_portal(out: &mut BytesMut, portal: &str) {
+/// Describes a statement (`b'S'`) or a portal (`b'P'`).
+pub fn describe(out: &mut BytesMut, what: u8, name: impl AsRef<[u8]>) {
     frame(out, b'D', |out| {
-        out.put_u8(b'P');
-        put_text(out, portal);
+        out.put_u8(what);
+        put_text(out, name);
     });
 }
 
@@ -56,7 +57,7 @@ pub fn execute(out: &mut BytesMut, portal: &str) {
 }
 
 /// Closes a statement (`b'S'`) or a portal (`b'P'`).
-pub fn close(out: &mut BytesMut, what: u8, name: &str) {
+pub fn close(out: &mut BytesMut, what: u8, name: impl AsRef<[u8]>) {
     frame(out, b'C', |out| {
         out.put_u8(what);
         put_text(out, name);
@@ -105,4 +106,15 @@ fn text_values<V: AsRef<[u8]>>(out: &mut BytesMut, values: impl IntoIterator<Ite
     }
     out[count_at..count_at + 2].copy_from_slice(&count.to_be_bytes());
     out.put_u16(0);
+}
+
+/// Whether what follows the names in a Bind asks for any result in binary.
+pub fn wants_binary(mut bind: Fields) -> Result<bool, Malformed> {
+    let formats = bind.u16()?;
+    bind.bytes(2 * usize::from(formats))?;
+    for _ in 0..bind.u16()? {
+        bind.value()?;
+    }
+    bind.u16()?;
+    Ok(bind.0.iter().any(|&byte| byte != 0))
 }

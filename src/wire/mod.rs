@@ -39,6 +39,11 @@ impl Header {
     }
 }
 
+/// The whole frames at the start of `bytes`.
+pub fn frames(mut bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
+    std::iter::from_fn(move || bytes.split_off(..Header::peek(bytes).ok()??.length))
+}
+
 /// Appends one frame, whose body `fill` writes.
 pub fn frame(out: &mut BytesMut, tag: u8, fill: impl FnOnce(&mut BytesMut)) {
     out.put_u8(tag);

@@ -27,10 +27,11 @@ fn run(cluster: &Cluster, program: &str, arguments: &[&str]) {
 }
 
 fn leaves_items(program: &str, script: &str, count: &str) {
-    let cluster = Cluster::start();
-    run(&cluster, program, &[script]);
-    assert_eq!(cluster.on_every_node("SELECT count(*) FROM items"), count);
-    cluster.assert_in_lockstep();
+    for cluster in Cluster::in_each_pool_mode() {
+        run(&cluster, program, &[script]);
+        assert_eq!(cluster.on_every_node("SELECT count(*) FROM items"), count);
+        cluster.assert_in_lockstep();
+    }
 }
 
 #[test]
@@ -50,11 +51,12 @@ fn node_postgres() {
 
 #[test]
 fn jdbc_and_its_large_object_after_a_failover() {
-    let cluster = Cluster::start();
-    run(&cluster, "java", &JDBC);
-    cluster.assert_in_lockstep();
-    cluster.lead().kill();
-    run(&cluster, "java", &[&JDBC[..], &["read"]].concat());
+    for cluster in Cluster::in_each_pool_mode() {
+        run(&cluster, "java", &JDBC);
+        cluster.assert_in_lockstep();
+        cluster.lead().kill();
+        run(&cluster, "java", &[&JDBC[..], &["read"]].concat());
+    }
 }
 
 #[test]

@@ -73,7 +73,10 @@ fn perform(session: &mut Session, action: &Action, random: &mut StdRng) -> Resul
             session.attempt(&format!("INSERT INTO lists VALUES ({list}, '{{{item}}}') ON CONFLICT (id) DO UPDATE SET items = lists.items || excluded.items RETURNING items"))
         }
         Action::Read { list } => session.attempt(&format!("SELECT items FROM lists WHERE id = {list}")),
-        Action::Total => session.attempt("SELECT sum(balance) FROM accounts"),
+        Action::Total => {
+let mut open = session.0.build_transaction().read_only(true).start()?;
+let total: i64 = open.query_one("SELECT sum(balance) FROM accounts", &[])?.get(0);
+open.commit().map(|()| total.to_string()) }
         Action::Draw => session.attempt("SELECT nextval('s')"),
     }
 }
@@ -166,10 +169,11 @@ fn violations(history: &[Event], node: &Node) -> Vec<String> {
     found
 }
 
-fn start() -> Cluster {
+fn start(pool_mode: &str) -> Cluster {
     let mut cluster = Cluster::unstarted("", "max_wal_size = 64MB");
     cluster.nodes.iter_mut().for_each(Node::put_behind_a_link);
-    cluster.configure("[timeouts]\nnode = '1500ms'\nlag = '500ms'");
+    cluster
+        .configure(&format!("pool_mode = '{pool_mode}'\n[pool]\nsize = 4\n[timeouts]\nnode = '1500ms'\nlag = '500ms'"));
     cluster.serve();
     cluster.sql(SCHEMA);
     cluster
@@ -200,10 +204,19 @@ fn await_commits(cluster: &Cluster, count: f64) {
 }
 
 #[test]
-fn no_fault_breaks_a_promise() {
+fn no_fault_breaks_a_promise_in_session_mode() {
+    run_faults("session");
+}
+
+#[test]
+fn no_fault_breaks_a_promise_in_transaction_mode() {
+    run_faults("transaction");
+}
+
+fn run_faults(pool_mode: &str) {
     let setting = |name, default| std::env::var(name).map_or(default, |text| text.parse().unwrap());
     let (faults, seed) = (setting("LOCKSTEP_FAULTS", 12), setting("LOCKSTEP_SEED", 1));
-    let (mut cluster, mut random, mut replaced) = (start(), StdRng::seed_from_u64(seed), 0);
+    let (mut cluster, mut random, mut replaced) = (start(pool_mode), StdRng::seed_from_u64(seed), 0);
     let mut counts: BTreeMap<&str, u32> = BTreeMap::new();
     let history = record(&mut cluster, seed, |cluster| {
         for number in 0..faults {
@@ -275,7 +288,7 @@ fn no_fault_breaks_a_promise() {
 /// The safeguard that is switched off here is the rule that a stale node never leads.
 #[test]
 fn the_checker_notices_when_a_stale_node_is_forced_to_lead() {
-    let mut cluster = start();
+    let mut cluster = start("session");
     let history = record(&mut cluster, 1, |cluster| {
         await_commits(cluster, 20.0);
         cluster.admin("POST", "/v1/nodes/c/deactivate");

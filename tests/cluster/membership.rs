@@ -230,7 +230,7 @@ fn a_full_journal_disk_stops_writes_with_a_clear_error_and_loses_nothing() {
     session.run("BEGIN; INSERT INTO t SELECT 0, repeat(md5(g::text), 20) FROM generate_series(1, 2000) g");
     disk.fill();
     assert_eq!(session.fails("COMMIT"), "08007");
-    assert_eq!(session.fails("SELECT count(*) FROM t"), "53000");
+    assert_eq!(session.fails("SELECT count(*) FROM t -- lockstep: lead"), "53000");
     disk.make_room();
     cluster.settle();
     session.run(FILLER);

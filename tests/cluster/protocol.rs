@@ -25,9 +25,9 @@ fn rounds(frames: Vec<Vec<u8>>) -> Exchange {
 }
 
 /// Has the same conversation with the proxy and with a plain server, and compares every frame.
-/// That must hold however the network cuts up the nodes' replies.
+/// That must hold with shared backends too, and however the network cuts up the nodes' replies.
 fn assert_same_replies(exchanges: &[Exchange]) {
-    assert_same_replies_through(&Cluster::start(), exchanges);
+    Cluster::in_each_pool_mode().for_each(|cluster| assert_same_replies_through(&cluster, exchanges));
 
     let mut cluster = Cluster::unstarted("", "");
     cluster.nodes.iter_mut().for_each(Node::put_behind_a_link);

@@ -2,13 +2,24 @@
 -- A relation in the text counts as written if the text says "update", and as inserted into if "insert".
 
 WITH relations AS (
-  SELECT oid, relname, relkind FROM pg_class WHERE oid >= 16384 AND relpersistence <> 't' AND relnamespace <> 'lockstep'::regnamespace
+  SELECT oid, relname, relkind, relpersistence FROM pg_class WHERE oid >= 16384 AND relpersistence <> 't' AND relnamespace <> 'lockstep'::regnamespace
 ), functions AS (
   SELECT p.oid, proname, prosrc, prosqlbody, provolatile, proargdefaults, prokind, lanname
     FROM pg_proc p JOIN pg_language l ON l.oid = prolang WHERE p.oid >= 16384 AND pronamespace <> 'lockstep'::regnamespace
 ), calls (class, object, names) AS (
   SELECT classid, objid, string_agg(quote_ident(proname), ' ')
     FROM pg_depend JOIN functions f ON f.oid = refobjid WHERE refclassid = 'pg_proc'::regclass GROUP BY 1, 2
+), impure AS (
+    -- Built-in functions that do more than read, or whose answer depends on the node.
+    SELECT oid, proname FROM pg_proc WHERE oid < 16384 AND (
+        provolatile = 'v' AND proname !~ '^(random(_normal)?|clock_timestamp|timeofday|gen_random_uuid|uuidv[47]|array_s(ample|huffle))$'
+        OR proname ~ ('^(pg_|has_.*_privilege$|inet_(client|server)_|txid_|to_reg|acl|makeaclitem$|mxid_age$|version$|(icu_)?unicode_version$'
+            || '|format_type$|oidvectortypes$|row_security_active$|(obj|col|shobj)_description$|(table|schema|database)_to_xml)'))
+), stored_code (class, object, relation, tree, use, verb) AS (
+    SELECT pg_rewrite.tableoid, oid, ev_class, concat(ev_qual, ev_action), use, verb FROM pg_rewrite
+    JOIN (VALUES (true, 'mention', ''), (true, 'write', 'update'), (true, 'insert', 'insert'), (false, 'write', 'insert')) uses (view, use, verb)
+        ON view = (ev_type = '1') WHERE oid >= 16384
+    UNION ALL SELECT tableoid, oid, polrelid, concat(polqual, polwithcheck), 'mention', '' FROM pg_policy
 )
 SELECT 'draw', relname, '', oid, '' FROM relations WHERE relkind = 'S'
 UNION ALL
@@ -41,7 +52,7 @@ SELECT 'write', parent.relname, '', 0, format(CASE WHEN 'd' IN (confdeltype, con
 UNION ALL
 SELECT use, parent.relname, '', 0, format(form, child.relname)
   FROM pg_inherits JOIN relations parent ON parent.oid = inhparent JOIN relations child ON child.oid = inhrelid,
-       (VALUES ('write', 'update %I'), ('insert', 'insert %I')) uses (use, form)
+       (VALUES ('write', 'update %I'), ('insert', 'insert %I'), ('mention', '%I')) uses (use, form)
 UNION ALL
 -- Deparsing a view, a rule or a policy would wait for locks, so these go by their dependencies.
 SELECT use, relname, CASE WHEN tree ~ ':funcid (1574|1576|1765|2078|715|957|964|3457|3460|2880|2882) ' THEN 'unknown'
@@ -49,11 +60,20 @@ SELECT use, relname, CASE WHEN tree ~ ':funcid (1574|1576|1765|2078|715|957|964|
        concat_ws(' ', verb, (SELECT names FROM calls WHERE (calls.class, calls.object) = (code.class, code.object)),
                  (SELECT string_agg(DISTINCT quote_ident(c.relname), ' ') FROM pg_depend JOIN pg_class c ON c.oid = refobjid
                    WHERE (classid, objid) = (code.class, code.object) AND refclassid = 'pg_class'::regclass AND c.oid <> code.relation))
-  FROM (SELECT pg_rewrite.tableoid, oid, ev_class, concat(ev_qual, ev_action), use, verb FROM pg_rewrite
-          JOIN (VALUES (true, 'mention', ''), (true, 'write', 'update'), (true, 'insert', 'insert'), (false, 'write', 'insert')) uses (view, use, verb)
-            ON view = (ev_type = '1') WHERE oid >= 16384
-        UNION ALL SELECT tableoid, oid, polrelid, concat(polqual, polwithcheck), 'mention', '' FROM pg_policy) code (class, object, relation, tree, use, verb)
-  JOIN relations r ON r.oid = code.relation WHERE relkind <> 'm'
+  FROM stored_code code JOIN relations r ON r.oid = code.relation WHERE relkind <> 'm'
+UNION ALL
+-- System columns, samples, catalogs, the types that show OIDs, and impure functions.
+SELECT 'mention', relname, 'local', 0, '' FROM stored_code JOIN relations r ON r.oid = relation
+WHERE use = 'mention' AND (tree ~ ':varattno -|\{TABLESAMPLECLAUSE |:(const|result|funcresult)type (24|220[2-6]|4089|4096|4191) ' OR EXISTS (
+    SELECT FROM regexp_matches(tree, ':(rel|func)id (\d+)', 'g') m
+    WHERE CASE m[1] WHEN 'rel' THEN m[2]::oid BETWEEN 1 AND 16383 ELSE m[2]::oid IN (SELECT oid FROM impure) END))
+UNION ALL
+SELECT 'mention', relname, 'local', 0, '' FROM relations WHERE relkind IN ('m', 'f', 'S') OR relkind = 'r' AND relpersistence = 'u'
+UNION ALL
+SELECT 'mention', relname, 'local', 0, '' FROM pg_attribute JOIN relations r ON r.oid = attrelid
+WHERE attrelid >= 16384 AND atttypid IN (24, 2202, 2203, 2204, 2205, 2206, 4089, 4096, 4191, 1008, 2207, 2208, 2209, 2210, 2211, 4090, 4097, 4192)
+UNION ALL
+SELECT 'call', proname, 'impure', 0, '' FROM impure WHERE proname !~ '^pg_'
 UNION ALL
 SELECT 'write', relname, 'rows', 0, '' FROM pg_rewrite JOIN relations r ON r.oid = ev_class WHERE ev_type <> '1'
 UNION ALL

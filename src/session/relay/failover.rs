@@ -48,7 +48,7 @@ impl Relay {
                 Awaited::Parse(..) => reply(b'1', b""),
                 Awaited::Bind => reply(b'2', b""),
                 Awaited::Close(_) => reply(b'3', b""),
-                Awaited::Describe(false) if self.statements_awaited == 1 => reply(b'n', b""),
+                Awaited::Describe(false, _) if self.statements_awaited == 1 => reply(b'n', b""),
                 Awaited::Statement(sent)
                     if self.statements_awaited == 1
                         && sent.prepared.statement.kind == (Kind::Commit { chain: false }) =>
@@ -57,10 +57,11 @@ impl Relay {
                 }
                 Awaited::Ready(_) if self.predicted == Block::None => reply(b'Z', b"I"),
                 Awaited::Own(own) if *own != Own::Describe => {}
+                Awaited::Supply(..) => {}
                 _ => return false,
             }
         }
-        self.awaited.retain(|awaited| !matches!(awaited, Awaited::Own(_)));
+        self.awaited.retain(|awaited| !matches!(awaited, Awaited::Own(_) | Awaited::Supply(..)));
         let mut pipes = Pipes {
             from_client: &mut BytesMut::new(),
             to_client,
@@ -120,7 +121,9 @@ impl Relay {
         (Vec::new(), block == Block::Failed)
     }
 
-    fn reset(&mut self, block: Block) {
+    pub(super) fn reset(&mut self, block: Block) {
+        self.foreseen.clear();
+        (self.misfit, self.owes_sync) = (false, false);
         self.awaited.clear();
         self.tokens.clear();
         (self.confirmed, self.predicted, self.flow, self.work) = (block, block, Flow::Open, Work::default());

@@ -1,88 +1,74 @@
 //! What a session has set up on its backend, so that it can be set up again on another.
 
-use std::collections::HashMap;
 use std::sync::{Arc, LazyLock};
 
 use bytes::{BufMut, Bytes, BytesMut};
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
+use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 
+use super::prepared::Prepared;
 use crate::cluster::Known;
+use crate::node::oids::FIRST_USER_OID;
+use crate::node::pool::{Holdings, Tag, Wish};
+use crate::node::profile::Habits;
 use crate::sql::effects::{Flags, Reference};
-use crate::sql::lexer::Dialect;
 use crate::sql::statement::{Kind, Statement};
-use crate::wire::{Fields, HEADER_LENGTH, Malformed, backend, frontend};
+use crate::wire::{backend, frontend};
 
-/// OIDs from here on are given out by each node for itself.
-const FIRST_USER_OID: u32 = 16384;
 /// With more names in doubt than this, the session is taken to have unseen state.
 const DOUBTS_MAX: usize = 20_000;
+/// With more custom settings than this, they all count as one whose name is not known.
+const CUSTOM_NAMES_MAX: usize = 64;
 
 /// Stands for a cursor, or for a name that the server will say it does not know.
 static UNSEEN: LazyLock<Arc<Prepared>> =
-    LazyLock::new(|| Arc::new(Prepared { statement: Statement::unknown(Flags::WRITES), source: Bytes::new() }));
-
-pub struct Prepared {
-    pub statement: Statement,
-    /// The frame that makes it, where that may be needed again.
-    pub source: Bytes,
-}
-
-impl Prepared {
-    pub fn from_query(text: &[u8], dialect: Dialect) -> Arc<Prepared> {
-        let statement = Statement::new(text, dialect);
-        let mut source = BytesMut::new();
-        if matches!(statement.kind, Kind::Set(_) | Kind::Prepare(_)) {
-            frontend::query(&mut source, text);
-        }
-        Arc::new(Prepared { statement, source: source.freeze() })
-    }
-
-    /// Its text as a Query.
-    fn as_query(&self) -> Bytes {
-        let mut fields = Fields(&self.source[HEADER_LENGTH..]);
-        match (self.source[0], fields.text(), fields.text()) {
-            (b'P', Ok(_), Ok(text)) => Prepared::query_frame(text),
-            _ => self.source.clone(),
-        }
-    }
-
-    fn query_frame(text: &[u8]) -> Bytes {
-        let mut frame = BytesMut::new();
-        frontend::query(&mut frame, text);
-        frame.freeze()
-    }
-}
+    LazyLock::new(|| Prepared::new(Statement::unknown(Flags::WRITES), Bytes::new()));
 
 #[derive(Clone, Default)]
 pub struct Memory {
     /// The lasting effects of all that the session has run.
     pub(super) flags: Flags,
+    /// What the backend that it is talking to has.
+    pub held: Box<Holdings>,
+    defaults: Habits,
+    pub(super) habits: Habits,
+    /// Of `settings`, or 0 for none.
+    digest: u128,
+    custom_names: Vec<u64>,
+    last_use: u64,
+    /// The names that mean the same to the backend as to the session, once this round has run so far.
+    aligned: FxHashSet<Bytes>,
+    is_all_aligned: bool,
     /// Names that it used while the catalog may not have shown what they lead to.
     doubts: FxHashSet<Reference>,
     /// Users' types whose OIDs the client has been told, or has used.
     types: FxHashSet<u32>,
-    statements: HashMap<Bytes, Arc<Prepared>>,
+    statements: FxHashMap<Bytes, Arc<Prepared>>,
     /// How to take back each change to `statements` since the transaction began.
     undo: Vec<(Bytes, Option<Arc<Prepared>>)>,
     /// How many of those the client may know of.
     released: usize,
     /// Statements of this round whose Parse has not been answered.
-    parsing: HashMap<Bytes, Arc<Prepared>>,
+    parsing: FxHashMap<Bytes, Arc<Prepared>>,
     unnamed_portal: Option<Arc<Prepared>>,
-    portals: HashMap<Bytes, Arc<Prepared>>,
+    portals: FxHashMap<Bytes, Arc<Prepared>>,
     /// Committed SET and RESET statements, the last of each setting, in order.
     settings: Vec<Arc<Prepared>>,
     uncommitted_settings: Vec<Arc<Prepared>>,
 }
 
 impl Memory {
-    pub(super) fn parse(&mut self, frame: Bytes, dialect: Dialect) -> Result<(Bytes, Arc<Prepared>), Malformed> {
-        let mut fields = Fields(&frame[HEADER_LENGTH..]);
-        let (name, statement) = (frame.slice_ref(fields.text()?), Statement::new(fields.text()?, dialect));
-        self.see_types(backend::type_list(fields.0));
-        let prepared = Arc::new(Prepared { statement, source: frame });
+    /// Starts from the habits that a session has before it sets anything.
+    pub fn new(defaults: Habits) -> Memory {
+        Memory { defaults, habits: defaults, last_use: rand::random(), ..Memory::default() }
+    }
+
+    pub(super) fn parse(&mut self, prepared: &Arc<Prepared>) -> Bytes {
+        let (name, _, types) = prepared.parts();
+        self.see_types(backend::type_list(types));
+        let name = prepared.source.slice_ref(name);
         self.parsing.insert(name.clone(), prepared.clone());
-        Ok((name, prepared))
+        name
     }
 
     pub(super) fn bind(&mut self, portal: &[u8], statement: &[u8]) -> Arc<Prepared> {
@@ -99,6 +85,16 @@ impl Memory {
         portal.unwrap_or(&UNSEEN).clone()
     }
 
+    /// The named statement behind a Describe, if its columns are not known yet.
+    pub(super) fn undescribed(&self, is_statement: bool, name: &[u8]) -> Option<Arc<Prepared>> {
+        let prepared = match name {
+            _ if is_statement => self.executed(name),
+            [] => self.unnamed_portal.as_ref(),
+            _ => self.portals.get(name),
+        };
+        prepared.filter(|prepared| !prepared.has_shape() && !prepared.parts().0.is_empty()).cloned()
+    }
+
     pub(super) fn close_portal(&mut self, name: &[u8]) {
         self.portals.remove(name);
     }
@@ -107,8 +103,39 @@ impl Memory {
         self.parsing.get(name).or_else(|| self.statements.get(name))
     }
 
-    /// The server has prepared a statement, or closed one.
-    pub(super) fn confirm(&mut self, name: Bytes, prepared: Option<Arc<Prepared>>) {
+    /// The statement under a name, as far as the server has confirmed.
+    pub(super) fn statement(&self, name: &[u8]) -> Option<&Arc<Prepared>> {
+        self.statements.get(name)
+    }
+
+    pub(super) fn statement_count(&self) -> usize {
+        self.statements.len()
+    }
+
+    pub(super) fn is_aligned(&self, name: &[u8]) -> bool {
+        self.is_all_aligned || self.aligned.contains(name) || self.parsing.contains_key(name)
+    }
+
+    /// Takes note that a name is about to be aligned, and says whether it was not yet.
+    pub(super) fn align(&mut self, name: &[u8]) -> bool {
+        !self.is_aligned(name) && self.aligned.insert(Bytes::copy_from_slice(name))
+    }
+
+    pub(super) fn align_all(&mut self) {
+        self.is_all_aligned = true;
+    }
+
+    /// The backend has prepared a statement from this frame, in that version of the catalog, or closed one.
+    pub(super) fn hold(&mut self, name: Bytes, source: Option<Bytes>, version: u64) {
+        match source {
+            Some(source) => self.held.statements.insert(name, (source, version)),
+            None => self.held.statements.remove(&name),
+        };
+    }
+
+    /// The server has prepared one of the session's statements, or closed one.
+    pub(super) fn confirm(&mut self, name: Bytes, prepared: Option<Arc<Prepared>>, version: u64) {
+        self.hold(name.clone(), prepared.as_ref().map(|prepared| prepared.source.clone()), version);
         let before = match prepared {
             Some(prepared) => {
                 if self.parsing.get(&name).is_some_and(|pending| Arc::ptr_eq(pending, &prepared)) {
@@ -126,7 +153,9 @@ impl Memory {
 
     pub(super) fn forget_unnamed(&mut self) {
         if !self.statements.is_empty() && self.statements.contains_key(b"".as_slice()) {
-            self.confirm(Bytes::new(), None);
+            self.confirm(Bytes::new(), None, 0);
+        } else if !self.held.statements.is_empty() {
+            self.hold(Bytes::new(), None, 0);
         }
     }
 
@@ -139,13 +168,15 @@ impl Memory {
             _ if rolled_back => self.roll_back(),
             Kind::Prepare(name) => {
                 let statement = Statement { kind: Kind::Other, mentions: prepared.statement.mentions.clone() };
-                self.confirm(name.clone(), Some(Arc::new(Prepared { statement, source: prepared.as_query() })));
+                self.confirm(name.clone(), Some(Prepared::new(statement, prepared.as_query())), 0);
+                self.flags |= Flags::SEES_STATEMENTS;
             }
-            Kind::Deallocate(Some(name)) => self.confirm(name.clone(), None),
+            Kind::Deallocate(Some(name)) => self.confirm(name.clone(), None, 0),
             Kind::Deallocate(None) => self.deallocate_all(),
             Kind::DiscardAll => {
                 self.deallocate_all();
                 self.settings.clear();
+                self.settings_changed();
                 self.doubts.clear();
                 self.flags &= Flags::READS_TYPES;
             }
@@ -154,12 +185,16 @@ impl Memory {
     }
 
     fn deallocate_all(&mut self) {
+        self.held.statements.retain(|name, _| name.is_empty());
         let named = self.statements.extract_if(|name, _| !name.is_empty());
         self.undo.extend(named.map(|(name, prepared)| (name, Some(prepared))));
     }
 
     pub(super) fn commit(&mut self) {
-        self.uncommitted_settings.drain(..).for_each(|setting| remember(&mut self.settings, setting));
+        if !self.uncommitted_settings.is_empty() {
+            self.uncommitted_settings.drain(..).for_each(|setting| remember(&mut self.settings, setting));
+            self.settings_changed();
+        }
     }
 
     pub(super) fn roll_back(&mut self) {
@@ -171,7 +206,7 @@ impl Memory {
     }
 
     pub(super) fn end_round(&mut self, ends_transaction: bool) {
-        self.parsing.clear();
+        self.forget_round();
         if ends_transaction {
             self.portals.clear();
             self.undo.clear();
@@ -188,8 +223,48 @@ impl Memory {
                 None => self.statements.remove(&name),
             };
         }
-        self.parsing.clear();
+        self.forget_round();
         self.roll_back();
+    }
+
+    fn forget_round(&mut self) {
+        self.parsing.clear();
+        self.aligned.clear();
+        self.is_all_aligned = false;
+    }
+
+    /// Takes note of what a statement may leave in the backend.
+    pub(super) fn absorb(&mut self, flags: Flags) {
+        self.flags |= flags & (Flags::KEEPS_STATE | Flags::HIDES_CODE | Flags::READS_TYPES);
+        if flags.intersects(Flags::NAMES_SETTING | Flags::KEEPS_STATE) {
+            self.name_setting(b"");
+        }
+    }
+
+    /// Takes note of a custom setting. The empty name stands for any.
+    pub(super) fn name_setting(&mut self, name: &[u8]) {
+        let hash = xxh3_64(if self.custom_names.len() < CUSTOM_NAMES_MAX { name } else { b"" });
+        for names in [&mut self.custom_names, &mut self.held.custom_names] {
+            if !names.contains(&hash) {
+                names.push(hash);
+            }
+        }
+    }
+
+    pub fn has_doubts(&self) -> bool {
+        !self.doubts.is_empty()
+    }
+
+    /// Looks the names in doubt up, if the catalog is current.
+    pub fn resolve(&mut self, known: &Known) {
+        if self.has_doubts() && known.is_current() {
+            let doubts = std::mem::take(&mut self.doubts);
+            self.absorb(if doubts.len() > DOUBTS_MAX {
+                Flags::UNKNOWN
+            } else {
+                known.catalog.effects(doubts.into_iter()).flags
+            });
+        }
     }
 
     pub(super) fn see_types(&mut self, oids: impl Iterator<Item = u32>) {
@@ -221,19 +296,58 @@ impl Memory {
         misled.then_some("It knows types by OIDs that are different on the new lead.")
     }
 
-    /// Writes the messages that set a new backend up. Gives how many ReadyForQuery they bring for
-    /// the settings, which must all succeed, and how many in all.
-    pub fn restore(&self, out: &mut BytesMut) -> (usize, usize) {
+    /// Writes the Queries that make its settings, and says how many there are.
+    pub fn put_settings(&self, out: &mut BytesMut) -> usize {
         self.settings.iter().for_each(|setting| out.put_slice(&setting.as_query()));
-        // The unnamed statement comes last, since a Query would drop it.
-        let (unnamed, named): (Vec<_>, Vec<_>) = self.statements.iter().partition(|(name, _)| name.is_empty());
-        for (_, prepared) in named.into_iter().chain(unnamed) {
+        self.settings.len()
+    }
+
+    /// Writes the messages that prepare its named statements on a new backend, each with a
+    /// ReadyForQuery, and says how many there are.
+    pub fn put_statements(&self, held: &mut Holdings, out: &mut BytesMut) -> usize {
+        for (name, prepared) in self.statements.iter().filter(|(name, _)| !name.is_empty()) {
+            held.statements.insert(name.clone(), (prepared.source.clone(), 0));
             out.put_slice(&prepared.source);
-            if prepared.source[0] == b'P' {
+            if prepared.is_parsed() {
                 frontend::sync(out);
             }
         }
-        (self.settings.len(), self.settings.len() + self.statements.len())
+        held.statements.len()
+    }
+
+    pub fn wish<'a>(&'a self, tag: &'a Tag) -> Wish<'a> {
+        Wish { tag, settings: self.digest, custom_names: &self.custom_names, last_use: self.last_use }
+    }
+
+    /// Marks the backend on the lead as being in this session's state.
+    pub fn sign(&mut self) {
+        self.last_use = self.last_use.wrapping_add(1);
+        (self.held.settings, self.held.last_use) = (self.digest, self.last_use);
+    }
+
+    /// Whether it has state that only its present backend on the lead holds.
+    pub fn is_pinned(&self) -> bool {
+        self.flags.intersects(Flags::KEEPS_STATE | Flags::HIDES_CODE | Flags::RECALLS | Flags::SEES_STATEMENTS)
+    }
+
+    /// Whether DISCARD ALL leaves nothing of it in a backend.
+    pub fn resets_fully(&self) -> bool {
+        !self.flags.intersects(Flags::KEEPS_STATE | Flags::HIDES_CODE)
+            && !self.has_doubts()
+            && self.custom_names.is_empty()
+    }
+
+    fn settings_changed(&mut self) {
+        let mut queries = BytesMut::new();
+        self.digest = if self.put_settings(&mut queries) == 0 { 0 } else { xxh3_128(&queries) };
+        self.habits = self.defaults;
+        for setting in &self.settings {
+            match (&setting.statement.kind, setting.value()) {
+                (Kind::Set(name), Some(value)) => self.habits.observe(name, &value),
+                (Kind::Set(name), None) if name == "all" => self.habits = self.defaults,
+                _ => {}
+            }
+        }
     }
 }
 

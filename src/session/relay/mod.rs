@@ -7,12 +7,17 @@
 //! It forwards one *round* at a time: the messages up to a Sync, a Query or a FunctionCall. So the
 //! transaction's state is known at the start of each round. Within one it can be predicted, since
 //! after an error the server skips the rest.
+//!
+//! "The lead" is a follower while a read is away (`away`).
 
+mod away;
 mod failover;
 mod memory;
+mod prepared;
 mod replies;
 mod requests;
 mod script;
+mod supply;
 #[cfg(test)]
 mod tests;
 mod ticket;
@@ -21,9 +26,11 @@ mod transcript;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use away::Away;
+pub use away::{Opening, Reason};
 use bytes::{Bytes, BytesMut};
 pub use memory::Memory;
-use memory::Prepared;
+use prepared::Prepared;
 use script::Script;
 use transcript::Transcript;
 
@@ -52,6 +59,10 @@ pub enum Step {
     Transfer,
     /// A transaction is about to begin: call [`Relay::begin`].
     Begin,
+    /// A transaction on a follower goes on: call [`Relay::vet`].
+    Vet,
+    /// The follower has replied with something that the lead must answer instead.
+    Leave,
     /// Call [`Relay::permit`].
     Permit(DatabaseCommand),
     /// Wait as this says, and call [`Relay::settled`].
@@ -96,8 +107,12 @@ enum Awaited {
     Bind,
     /// With the name of a statement, or none for a portal.
     Close(Option<Bytes>),
-    /// True for a statement, which is described in two frames.
-    Describe(bool),
+    /// True for a statement, which is described in two frames. A named one comes along the first time.
+    Describe(bool, Option<Arc<Prepared>>),
+    /// To the proxy's own Parse of this frame under a client's name, or to its Close.
+    Supply(Bytes, Option<Bytes>),
+    /// The description of a statement that has been prepared anew.
+    Check(Arc<Prepared>),
     Statement(Sent),
     /// The result of the client's FunctionCall.
     Call,
@@ -133,6 +148,8 @@ enum Own {
     Step,
     /// The description of a converted query, of which only a RowDescription goes on.
     Describe,
+    /// The description of a portal on a follower, which shows whether its binary values hold OIDs.
+    Probe,
     Statement,
     /// A ticket sent as a statement.
     Ticket(Token),
@@ -153,6 +170,10 @@ enum Flow {
     Copying,
     /// The server is skipping to the next Sync.
     Skipping,
+    /// There is no backend. The round is dropped, up to its Sync if it has one.
+    Refusing {
+        has_sync: bool,
+    },
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -214,9 +235,27 @@ pub struct Relay {
     /// The error that the client gets in place of the next one, or of a COMMIT's rollback.
     substitute: Option<Report>,
     transcript: Transcript,
+
+    away: Option<Away>,
+    /// How many of the client's next bytes may go to a follower.
+    vetted: usize,
+    /// The statements among them, in order, which need not be read again.
+    foreseen: VecDeque<Arc<Prepared>>,
+    /// The block that was vetted last reads from one snapshot.
+    is_repeatable: bool,
+    /// Hashes of the texts whose binary results hold OIDs.
+    unportable: Vec<u64>,
+    /// The statement that was supplied last no longer has the columns that the client knows.
+    misfit: bool,
+    /// The server is skipping to a Sync that the client has no reason to send.
+    owes_sync: bool,
 }
 
 impl Relay {
+    pub fn new(memory: Memory) -> Relay {
+        Relay { memory, ..Relay::default() }
+    }
+
     /// Moves all that can be moved.
     pub fn advance(&mut self, pipes: &mut Pipes) -> Result<Step, Malformed> {
         let step = match self.replies(pipes)? {
@@ -236,6 +275,12 @@ impl Relay {
 
     pub fn begin(&mut self, context: Context) {
         (self.context, self.in_transaction) = (context, true);
+    }
+
+    /// Fails the round at the start of `input`, for which there is no backend.
+    pub fn refuse(&mut self, error: Report, input: &[u8], to_client: &mut BytesMut) {
+        error.put(to_client);
+        self.flow = Flow::Refusing { has_sync: !matches!(input.first(), Some(b'Q' | b'F')) };
     }
 
     pub fn permit(&mut self, answer: Result<(), Failure>) {

@@ -32,7 +32,10 @@ impl Relay {
                 continue;
             }
             self.needs.1 = length;
-            let Some(frame) = input.get(..length) else { break };
+            let Some(frame) = input.get_mut(..length) else { break };
+            if !self.accepts_reply(frame) {
+                return Ok(Some(Step::Leave));
+            }
             if let Some(step) = self.reply(tag, frame, out)? {
                 return Ok(Some(step));
             }
@@ -74,13 +77,21 @@ impl Relay {
                 self.flow = Flow::Copying;
                 self.transcript.pass(frame, out);
             }
+            (b't', Some(Awaited::Check(_))) => {}
+            (b'T' | b'n', Some(Awaited::Check(prepared))) => {
+                self.check(&prepared.clone(), body);
+                self.pop();
+            }
+            (b'T', Some(Awaited::Own(Own::Probe))) => drop(self.pop()),
             (b't', _) => {
                 self.memory.see_types(backend::type_list(body));
                 self.transcript.pass(frame, out);
             }
             (b'T', front) => {
-                if matches!(front, Some(Awaited::Describe(_) | Awaited::Own(Own::Describe))) {
-                    self.pop();
+                if matches!(front, Some(Awaited::Describe(..) | Awaited::Own(Own::Describe)))
+                    && let Some(Awaited::Describe(_, Some(prepared))) = self.pop()
+                {
+                    prepared.keeps_shape(body);
                 }
                 self.memory.see_types(backend::row_description(body).map(|column| column.type_oid));
                 self.transcript.pass(frame, out);
@@ -94,8 +105,15 @@ impl Relay {
             _ => {
                 match self.pop().ok_or(UNEXPECTED)? {
                     Awaited::Own(_) => return Ok(None),
-                    Awaited::Parse(name, prepared) => self.memory.confirm(name, Some(prepared)),
-                    Awaited::Close(Some(name)) => self.memory.confirm(name, None),
+                    Awaited::Supply(name, source) => {
+                        self.memory.hold(name, source, self.version());
+                        return Ok(None);
+                    }
+                    Awaited::Parse(name, prepared) => {
+                        prepared.set_fit(self.version());
+                        self.memory.confirm(name, Some(prepared), self.version())
+                    }
+                    Awaited::Close(Some(name)) => self.memory.confirm(name, None, 0),
                     Awaited::Call => self.holding = true,
                     _ => {}
                 }
@@ -188,6 +206,7 @@ impl Relay {
         self.pop();
         if frame[0] == b'C' {
             self.memory.complete(&sent.prepared, rolled_back);
+            self.note_opening(&sent.prepared);
         }
         self.transcript.pass(frame, out);
         if sent.closes && !is_last {
@@ -219,6 +238,13 @@ impl Relay {
             Awaited::Ready(_) | Awaited::Own(Own::Sync) => true,
             _ => false,
         });
+        self.owes_sync =
+            matches!((front, self.awaited.back()), (Some(Awaited::Supply(..)), Some(Awaited::Ready(Ending::Query))))
+                && !is_extended;
+        // A Parse drops the unnamed statement even if it fails.
+        if matches!(front, Some(Awaited::Parse(name, _) | Awaited::Supply(name, _)) if name.is_empty()) {
+            self.memory.forget_unnamed();
+        }
         self.unsettled.ticket = None;
         if resumes_at.is_none()
             && uncovered
@@ -277,10 +303,12 @@ impl Relay {
         (self.confirmed, self.predicted) = (block, block);
         (self.unsettled, self.committing, self.script, self.work.ticketed) =
             (Settlement::default(), false, None, false);
+        self.foreseen.clear();
+        (self.vetted, self.misfit) = (0, false);
         self.memory.end_round(block == Block::None);
         self.transcript.end_round(block == Block::None);
         if block == Block::None {
-            (self.in_transaction, self.work, self.substitute) = (false, Work::default(), None);
+            (self.in_transaction, self.work, self.substitute, self.away) = (false, Work::default(), None, None);
         }
         Ok(None)
     }

@@ -4,14 +4,16 @@ use std::sync::Arc;
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 
-use super::memory::Prepared;
+use super::prepared::Prepared;
 use super::script::{self, Script};
+use super::supply;
 use super::ticket::failing_statement;
 use super::{Awaited, BUFFER_LENGTH, Block, Ending, Flow, Own, Pipes, Relay, Sent, Step, Work};
 use crate::sql;
 use crate::sql::effects::Flags;
 use crate::sql::lexer::{self, Split};
 use crate::sql::statement::{self, DatabaseCommand, Failure, Kind, Refusal, Statement};
+use crate::wire::backend::{self, code};
 use crate::wire::{Fields, HEADER_LENGTH, Header, Malformed, frontend};
 
 /// A pipeline waits for its replies once this many are owed.
@@ -32,6 +34,9 @@ enum Way {
 
 impl Relay {
     pub(super) fn requests(&mut self, pipes: &mut Pipes) -> Result<Option<Step>, Malformed> {
+        if std::mem::take(&mut self.owes_sync) {
+            frontend::sync(pipes.to_lead);
+        }
         loop {
             if pipes.to_lead.len() >= BUFFER_LENGTH || pipes.from_client.is_empty() {
                 return Ok(None);
@@ -61,6 +66,13 @@ impl Relay {
             let frame = &pipes.from_client[..wanted];
             let forwarded = match (self.flow, tag) {
                 (_, b'X') => return Ok(Some(Step::Terminate)),
+                (Flow::Refusing { has_sync }, _) => {
+                    if tag == b'S' || !has_sync {
+                        backend::ready_for_query(pipes.to_client, b'I');
+                        self.flow = Flow::Open;
+                    }
+                    false
+                }
                 (Flow::Copying, b'd') => true,
                 (Flow::Copying, b'c' | b'f') => {
                     self.flow = Flow::Open;
@@ -69,9 +81,10 @@ impl Relay {
                 // The server ignores these during a COPY, and the data of one that has failed.
                 (Flow::Copying, b'S' | b'H') | (_, b'd' | b'c' | b'f') => false,
                 (Flow::Copying, _) => return Err(Malformed("unexpected message type during COPY from stdin")),
-                (_, b'H') => true,
+                (_, b'H') => self.in_transaction,
                 (Flow::Skipping, _) if tag != b'S' => false,
                 _ if !self.in_transaction => return Ok(Some(Step::Begin)),
+                _ if self.needs_vetting() && self.flow != Flow::Skipping => return Ok(Some(self.pause())),
                 _ => {
                     let before = self.awaited.len();
                     let forwarded = match self.request(tag, frame, pipes.to_lead)? {
@@ -90,14 +103,19 @@ impl Relay {
                 self.transcript.record_request(frame, wanted == length);
             }
             pipes.from_client.advance(wanted);
+            self.vetted = self.vetted.saturating_sub(length);
             (self.request_rest, self.needs.0) = ((length - wanted, forwarded), 0);
         }
+    }
+
+    fn needs_vetting(&self) -> bool {
+        self.away.is_some() && self.vetted == 0
     }
 
     /// Whether a message can go on now. If it must wait for replies, this asks the lead for them.
     fn accepts(&mut self, tag: u8, to_lead: &mut BytesMut) -> bool {
         let must_wait = match self.flow {
-            Flow::Copying => return true,
+            Flow::Copying | Flow::Refusing { .. } => return true,
             _ if self.round_is_closed() => return false,
             _ if self.awaited.is_empty() => false,
             Flow::Stalled => return false,
@@ -107,6 +125,7 @@ impl Relay {
                 self.awaited.len() >= AWAITED_MAX
                     || self.transcript.is_replaying() && b"SBQF".contains(&tag)
                     || tag == b'X'
+                    || self.needs_vetting() && self.flow != Flow::Skipping
             }
         };
         if must_wait {
@@ -124,25 +143,50 @@ impl Relay {
         match tag {
             b'Q' => return Ok(self.query(fields.text()?, out)),
             b'P' => {
-                let (name, prepared) = self.memory.parse(script::disarmed(frame, fields.clone())?, self.dialect)?;
-                out.put_slice(&prepared.source);
+                let foreseen = self.foreseen.pop_front().filter(|prepared| prepared.source == frame);
+                let prepared = foreseen.map_or_else(|| Prepared::from_parse(frame, self.dialect), Ok)?;
+                if let name @ [_, ..] = prepared.parts().0 {
+                    self.limit_strays(out);
+                    self.occupy(name, out);
+                }
+                let name = self.memory.parse(&prepared);
+                self.put_parse(&prepared, out);
                 self.expect(Awaited::Parse(name, prepared));
                 return Ok(Ok(false));
             }
             b'B' => {
-                let prepared = self.memory.bind(fields.text()?, fields.text()?);
+                let (portal, name) = (fields.text()?, fields.text()?);
+                if let Some(outcome) = self.supply_or_fail(name, out) {
+                    return Ok(outcome);
+                }
+                let prepared = self.memory.bind(portal, name);
+                self.supply_for(&prepared.statement, out);
                 // A ticket that fails after the Bind would take the portal with it.
                 if matches!(prepared.statement.kind, Kind::Commit { .. }) && self.predicted == Block::Open {
                     self.call_ticket(out);
                 }
                 self.expect(Awaited::Bind);
+                if self.away.is_some() && frontend::wants_binary(fields)? {
+                    out.put_slice(frame);
+                    frontend::describe(out, b'P', portal);
+                    self.expect(Awaited::Own(Own::Probe));
+                    return Ok(Ok(false));
+                }
             }
             b'E' => return Ok(self.execute(self.memory.portal(fields.text()?), frame, out).map(|()| false)),
-            b'D' => self.expect(Awaited::Describe(fields.u8()? == b'S')),
+            b'D' => {
+                let (is_statement, name) = (fields.u8()? == b'S', fields.text()?);
+                if is_statement && let Some(outcome) = self.supply_or_fail(name, out) {
+                    return Ok(outcome);
+                }
+                self.expect(Awaited::Describe(is_statement, self.memory.undescribed(is_statement, name)));
+            }
             b'C' => {
                 let (what, name) = (fields.u8()?, fields.text()?);
                 if what == b'P' {
                     self.memory.close_portal(name);
+                } else {
+                    self.memory.align(name);
                 }
                 self.expect(Awaited::Close((what == b'S').then(|| Bytes::copy_from_slice(name))));
             }
@@ -161,6 +205,16 @@ impl Relay {
             _ => self.sync(Ending::Sync, out),
         }
         Ok(Ok(true))
+    }
+
+    /// Supplies a statement. Gives what becomes of the message that uses it, if that cannot go on now.
+    fn supply_or_fail(&mut self, name: &[u8], out: &mut BytesMut) -> Option<Result<bool, Step>> {
+        if std::mem::take(&mut self.misfit) {
+            self.substitute = Some(supply::changed_shape());
+            self.run_own(&failing_statement(&[code::NOT_SUPPORTED, "", ""].map(String::from)), Own::Statement, out);
+            return Some(Ok(false));
+        }
+        (!self.supply(name, true, out)).then_some(Err(Step::Transfer))
     }
 
     /// Writes all that goes before a Sync.
@@ -202,10 +256,8 @@ impl Relay {
 
     fn query(&mut self, text: &[u8], out: &mut BytesMut) -> Result<bool, Step> {
         let text = &*script::disarmed_text(text);
-        let split = memchr::memchr(b';', text.trim_ascii_end().strip_suffix(b";").unwrap_or(text))
-            .map(|_| lexer::split(text, self.dialect));
         self.memory.forget_unnamed();
-        match split.filter(|split| !split.balanced || split.statements.len() > 1) {
+        match lexer::split_if_several(text, self.dialect) {
             Some(split) => self.several(text, split, out),
             None => self.single(text, out)?,
         }
@@ -213,18 +265,22 @@ impl Relay {
     }
 
     fn single(&mut self, text: &[u8], out: &mut BytesMut) -> Result<(), Step> {
-        let prepared = Prepared::from_query(text, self.dialect);
+        let foreseen = self.foreseen.pop_front().filter(|prepared| !prepared.is_parsed());
+        let prepared = foreseen.unwrap_or_else(|| Prepared::from_query(text, self.dialect));
         let way = self.way(&prepared.statement, true)?;
+        let (is_first, flags) = (self.awaited.is_empty(), self.effects(&prepared.statement).flags);
+        self.supply_for(&prepared.statement, out);
         let kind = &prepared.statement.kind;
         let is_commit = matches!(kind, Kind::Commit { .. });
-        let ends_with_ticket =
-            self.predicted == Block::None && *kind != Kind::Begin && self.would_write(&prepared.statement);
+        let ends_with_ticket = self.predicted == Block::None
+            && !matches!(kind, Kind::Begin(_))
+            && self.would_write(&prepared.statement, flags);
         let can_convert = || {
             !is_commit
-                && self.awaited.is_empty()
+                && is_first
                 && *kind != Kind::CopyFromClient
                 && !statement::needs_simple_protocol(text, self.dialect)
-                && !(self.effects(&prepared.statement).flags | self.memory.flags).contains(Flags::ADDS_ROWS)
+                && !(flags | self.memory.flags).contains(Flags::ADDS_ROWS)
         };
         match &way {
             Way::Failing(failure) => self.fail_query(failure, out),
@@ -249,7 +305,7 @@ impl Relay {
     fn convert(&mut self, text: &[u8], prepared: Arc<Prepared>, way: &Way, out: &mut BytesMut) {
         frontend::parse(out, "", text);
         frontend::bind::<&[u8]>(out, "", "", []);
-        frontend::describe_portal(out, "");
+        frontend::describe(out, b'P', "");
         frontend::execute(out, "");
         frontend::close(out, b'S', "");
         [Own::Step, Own::Step, Own::Describe].into_iter().for_each(|own| self.expect(Awaited::Own(own)));
@@ -271,8 +327,10 @@ impl Relay {
     /// Sends a string of statements as one Query, with the proxy's own statements among them.
     fn script(&mut self, text: &[u8], statements: &[std::ops::Range<usize>], out: &mut BytesMut) {
         let mut script = Script::new(text, self.dialect);
-        for range in statements {
-            let prepared = Prepared::from_query(&text[range.clone()], self.dialect);
+        let prepare = |range: &std::ops::Range<usize>| Prepared::from_query(&text[range.clone()], self.dialect);
+        let all: Vec<_> = statements.iter().map(prepare).collect();
+        all.iter().for_each(|prepared| self.supply_for(&prepared.statement, out));
+        for (range, prepared) in statements.iter().zip(all) {
             let own = match (self.way(&prepared.statement, false), &prepared.statement.kind) {
                 (Ok(Way::Failing(failure)), _) => Some((failing_statement(&failure).into_bytes(), Own::Statement)),
                 (_, Kind::Commit { .. }) if self.predicted != Block::Failed => self.ticket_statement(),
@@ -353,7 +411,7 @@ impl Relay {
             matches!(way, Way::Uncovered) || matches!(way, Way::Alone) && statement.kind == Kind::SelfCommitting;
         let (mut closes, mut trusted) = (!matches!(way, Way::Covered), false);
         match statement.kind {
-            Kind::Begin if self.predicted == Block::None => self.predicted = Block::Open,
+            Kind::Begin(_) if self.predicted == Block::None => self.predicted = Block::Open,
             Kind::RollbackToSavepoint if self.predicted == Block::Failed => self.predicted = Block::Open,
             Kind::Commit { chain } | Kind::Rollback { chain } => {
                 let commits = matches!(statement.kind, Kind::Commit { .. }) && self.predicted != Block::Failed;

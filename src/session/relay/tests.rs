@@ -15,9 +15,10 @@ impl Bench {
         let [from_client, to_client, from_lead, to_lead] = &mut self.buffers;
         loop {
             match self.relay.advance(&mut Pipes { from_client, to_client, from_lead, to_lead }).unwrap() {
-                Step::Begin => {
-                    self.relay.begin(Context { known: Known::current(Catalog::default()), ticket_function: 1 })
-                }
+                Step::Begin => self.relay.begin(Context {
+                    known: Known::new(Catalog::default(), Default::default(), true),
+                    ticket_function: 1,
+                }),
                 step => return step,
             }
         }

@@ -42,14 +42,24 @@ impl Relay {
     pub(super) fn account(&mut self, statement: &Statement) {
         self.work.ticketed = false;
         if !statement.runs_code() {
-            self.memory.flags |=
-                if let Kind::Set(_) = statement.kind { statement.mentions.flags } else { Flags::empty() };
+            if let Kind::Set(name) | Kind::SetLocal(name) = &statement.kind {
+                self.memory.absorb(statement.mentions.flags);
+                if name.contains(&b'.') {
+                    self.memory.name_setting(name);
+                }
+            }
             return;
         }
         let effects = self.effects(statement);
-        self.memory.flags |= effects.flags & (Flags::KEEPS_STATE | Flags::HIDES_CODE | Flags::READS_TYPES);
+        self.memory.absorb(effects.flags);
+        let draws = |effects: &Effects| !effects.sequences.is_empty() || effects.flags.contains(Flags::UNTRACED);
+        self.memory.held.has_drawn |= draws(&effects) || self.is_blind();
+        if !draws(&effects) && !draws(&self.work.effects) {
+            self.memory.flags |= effects.flags & Flags::RECALLS;
+        }
         self.memory.flags |= statement.mentions.flags & Flags::ADDS_ROWS;
-        if !self.context.known.is_current() || self.work.effects.flags.contains(Flags::UNTRACED) {
+        if self.away.is_none() && !self.context.known.is_current() || self.work.effects.flags.contains(Flags::UNTRACED)
+        {
             self.memory.doubt(statement.mentions.references());
         }
         if effects.flags.contains(Flags::EXTERNAL) {
@@ -61,12 +71,11 @@ impl Relay {
 
     /// Whether the catalog may not show all the code that the session can run.
     pub(super) fn is_blind(&self) -> bool {
-        !self.context.known.is_current() || self.memory.flags.contains(Flags::HIDES_CODE)
+        self.away.is_none() && (!self.context.known.is_current() || self.memory.flags.contains(Flags::HIDES_CODE))
     }
 
-    pub(super) fn would_write(&self, statement: &Statement) -> bool {
-        self.needs_ticket()
-            || statement.runs_code() && (self.is_blind() || self.effects(statement).flags.contains(Flags::WRITES))
+    pub(super) fn would_write(&self, statement: &Statement, flags: Flags) -> bool {
+        self.needs_ticket() || statement.runs_code() && (self.is_blind() || flags.contains(Flags::WRITES))
     }
 
     pub(super) fn needs_ticket(&self) -> bool {

@@ -117,9 +117,13 @@ impl Transcript {
         (self.seen, self.unreleased_length, self.last_completion) = (self.released, 0, None);
     }
 
+    pub fn start_round(&mut self) {
+        (self.round, self.round_is_spoiled) = ((self.requests.len(), self.seen.frames), false);
+    }
+
     pub fn end_round(&mut self, ends_transaction: bool) {
         self.release();
-        (self.round, self.round_is_spoiled) = ((self.requests.len(), self.seen.frames), false);
+        self.start_round();
         if ends_transaction {
             let mut requests = std::mem::take(&mut self.requests);
             requests.clear();
@@ -149,6 +153,10 @@ impl Transcript {
     /// Gives up all before this round, and gives its requests if the client has seen nothing of it.
     pub fn restart_round(&mut self) -> Option<Vec<u8>> {
         let old = std::mem::replace(self, Transcript { spoiled: true, ..Transcript::default() });
-        (!old.round_is_spoiled && old.released.frames == old.round.1).then(|| old.requests[old.round.0..].to_vec())
+        old.can_restart_round().then(|| old.requests[old.round.0..].to_vec())
+    }
+
+    pub fn can_restart_round(&self) -> bool {
+        !self.round_is_spoiled && self.released.frames == self.round.1
     }
 }

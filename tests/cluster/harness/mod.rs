@@ -33,6 +33,8 @@ pub struct Cluster {
     pub port: u16,
     pub admin_port: u16,
     pub config: PathBuf,
+    /// The limit on open files that the proxy is started with.
+    pub open_files: Option<u32>,
 }
 
 /// Polls until `probe` gives something.
@@ -67,6 +69,10 @@ impl Cluster {
         Cluster::with(CALM)
     }
 
+    pub fn in_each_pool_mode() -> impl Iterator<Item = Cluster> {
+        ["session", "transaction"].into_iter().map(|mode| Cluster::with(&format!("pool_mode = '{mode}'\n{CALM}")))
+    }
+
     pub fn with(settings: &str) -> Cluster {
         let mut cluster = Cluster::unstarted(settings, "");
         cluster.serve();
@@ -94,6 +100,7 @@ impl Cluster {
             port: sandbox::free_port().unwrap(),
             admin_port: sandbox::free_port().unwrap(),
             config,
+            open_files: None,
         };
         cluster.configure(settings);
         cluster
@@ -102,6 +109,12 @@ impl Cluster {
     pub fn configure(&self, settings: &str) {
         let nodes: Vec<_> = self.nodes.iter().map(|node| (node.name(), node.address())).collect();
         fs::write(&self.config, self.sandbox.configuration(self.port, self.admin_port, &nodes, settings)).unwrap();
+    }
+
+    /// Gives a node a weight in the configuration.
+    pub fn weigh(&self, name: &str, weight: u16) {
+        let (text, line) = (fs::read_to_string(&self.config).unwrap(), format!("name = \"{name}\"\n"));
+        fs::write(&self.config, text.replace(&line, &format!("{line}weight = {weight}\n"))).unwrap();
     }
 
     pub fn data_dir(&self) -> PathBuf {
@@ -123,7 +136,12 @@ impl Cluster {
     /// Starts the proxy, and waits only for its admin port.
     pub fn launch(&mut self) {
         let log = File::options().create(true).append(true).open(self.sandbox.path().join("proxy.log")).unwrap();
-        self.proxy = Some(self.command(&["serve"]).stderr(log).spawn().unwrap());
+        let mut command = self.command(&["serve"]);
+        if let Some(limit) = self.open_files {
+            let serve = std::mem::replace(&mut command, Command::new("prlimit"));
+            command.arg(format!("--nofile={limit}")).arg(serve.get_program()).args(serve.get_args());
+        }
+        self.proxy = Some(command.stderr(log).spawn().unwrap());
         until("the admin port answers", || self.try_http("GET", "/health", None).is_some());
     }
 
@@ -162,10 +180,14 @@ impl Cluster {
 
     /// The most memory that the proxy has had, in bytes.
     pub fn peak_memory(&self) -> usize {
+        self.memory("VmHWM")
+    }
+
+    pub fn memory(&self, field: &str) -> usize {
         let status = fs::read_to_string(format!("/proc/{}/status", self.proxy_pid())).unwrap();
         status
             .lines()
-            .find_map(|line| line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB")?.parse::<usize>().ok())
+            .find_map(|line| line.strip_prefix(field)?[1..].trim().strip_suffix(" kB")?.parse::<usize>().ok())
             .unwrap()
             * 1024
     }
@@ -264,6 +286,19 @@ impl Cluster {
             let before = self.metric("lockstep_opaque_commits_total");
             self.sql(write);
             self.metric("lockstep_opaque_commits_total") == before
+        });
+    }
+
+    /// Reads until the proxy has read the catalog and the followers' OIDs anew.
+    pub fn until_balanced(&self) {
+        let stays = || {
+            ["catalog", "behind"]
+                .map(|reason| self.metric(&format!("lockstep_lead_transactions_total{{reason=\"{reason}\"}}")))
+        };
+        until("reads are balanced", || {
+            let (mut session, before) = (self.connect(), stays());
+            session.each(&["SELECT 1"; 6]);
+            stays() == before
         });
     }
 

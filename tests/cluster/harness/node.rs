@@ -1,6 +1,7 @@
 //! One server: killing, freezing, copying and reading it.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Instant;
@@ -23,10 +24,28 @@ pub struct Node {
     sandbox: Sandbox,
 }
 
+/// Makes a data directory. initdb is slow, so it runs once for each name and build of PostgreSQL.
+fn initialise(sandbox: &Sandbox, name: &str, programs: &Path) {
+    let build = fs::metadata(programs.join("postgres")).unwrap();
+    let kept = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("initdb-{}-{}-{name}", build.ino(), build.ctime()));
+    let copy = |from: &Path, to: &Path| sandbox::run(Command::new("cp").arg("-aT").args([from, to])).unwrap();
+    if kept.exists() {
+        copy(&kept, &sandbox.path().join(name));
+        return;
+    }
+    sandbox.initialise(name, programs).unwrap();
+    fs::create_dir_all(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    let draft = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    copy(&sandbox.path().join(name), draft.path());
+    // Another test may have been quicker.
+    let _ = fs::rename(draft.path(), kept);
+}
+
 impl Node {
     pub fn new(sandbox: &Sandbox, name: &str, programs: &Path, settings: &str) -> Node {
+        initialise(sandbox, name, programs);
         Node {
-            server: sandbox.server(name, programs, &format!("{SETTINGS}\n{settings}")).unwrap(),
+            server: sandbox.start(name, programs, &format!("{SETTINGS}\n{settings}")).unwrap(),
             link: None,
             sandbox: sandbox.clone(),
         }
@@ -63,7 +82,8 @@ impl Node {
         self.connect_to("postgres").run(sql)
     }
 
-    fn processes(&self) -> Vec<Pid> {
+    /// All its processes. The postmaster is left stopped.
+    pub fn processes(&self) -> Vec<Pid> {
         let pid_file = fs::read_to_string(self.server.folder.join("postmaster.pid")).unwrap_or_default();
         let Some(postmaster) = pid_file.lines().next().and_then(|pid| pid.parse().ok()).map(Pid::from_raw) else {
             return Vec::new();
