@@ -24,7 +24,7 @@ use x509_parser::oid_registry as oid;
 use crate::wire::{HEADER_LENGTH, Header, Malformed};
 
 /// The least room that a read is given.
-const READ_ROOM: usize = 2048;
+const READ_ROOM: usize = 1024;
 /// The room that reads grow to while they keep filling it.
 const READ_ROOM_MAX: usize = 64 * 1024;
 const IDLE_CAPACITY_MAX: usize = 512 * 1024;

@@ -61,8 +61,16 @@ fn median(mut figures: Vec<f64>) -> f64 {
 
 /// Runs pgbench against a port. Gives its transactions a second, if it reports any.
 fn pgbench(cluster: &Cluster, port: u16, options: &[&str]) -> f64 {
+    pgbench_counted(cluster, port, options).0
+}
+
+/// The same, with the number of transactions.
+fn pgbench_counted(cluster: &Cluster, port: u16, options: &[&str]) -> (f64, f64) {
     let report = cluster.run("pgbench", &[&["--port", &port.to_string()], options].concat());
-    report.lines().find_map(|line| line.strip_prefix("tps = ")?.split(' ').next()?.parse().ok()).unwrap_or(0.0)
+    let after = |label| {
+        report.lines().find_map(|line| line.strip_prefix(label)?.split(' ').next()?.parse().ok()).unwrap_or(0.0)
+    };
+    (after("tps = "), after("number of transactions actually processed: "))
 }
 
 /// The load must not have cost a node, even for a moment.

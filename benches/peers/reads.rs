@@ -6,19 +6,19 @@ use std::path::PathBuf;
 use crate::harness::wire::{Raw, query};
 use crate::harness::{Cluster, Node};
 use crate::peers::Peer;
-use crate::{SETTINGS, assert_undisturbed, lockstep, lockstep_with, median, pgbench, processor_time};
+use crate::{SETTINGS, assert_undisturbed, lockstep, lockstep_with, median, pgbench, pgbench_counted, processor_time};
 
-const ROUNDS: usize = 5;
-const SECONDS: u32 = 2;
+const ROUNDS: usize = 3;
 
 /// A row of rates, their ratio, and the processor time that each proxy takes for a transaction.
 fn compare(title: &str, cluster: &Cluster, peer: &Peer, options: &[&str]) {
-    let time = format!("--time={SECONDS}");
+    // The time includes that in which pgbench logs its clients in.
+    let time = format!("--time={}", if title.starts_with("256") { 7 } else { 3 });
     let options = [options, &["--select-only", "--no-vacuum", "--jobs=2", &time]].concat();
     let run = |(port, pid)| {
         let before = processor_time(pid);
-        let rate = pgbench(cluster, port, &options);
-        (rate, (processor_time(pid) - before) / (rate * f64::from(SECONDS)))
+        let (rate, count) = pgbench_counted(cluster, port, &options);
+        (rate, (processor_time(pid) - before) / count)
     };
     let rounds = [(); ROUNDS].map(|()| [(cluster.port, cluster.proxy_pid()), (peer.port, peer.pid())].map(run));
     let of = |figure: fn([(f64, f64); 2]) -> f64| median(rounds.map(figure).into());

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use tokio::net::TcpListener;
+use tokio::runtime::Builder;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::admin;
@@ -25,7 +26,8 @@ pub fn run(config: Config, on_ready: impl FnOnce(&Config) + Send + 'static) -> a
         || std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(2)),
         NonZeroUsize::get,
     );
-    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?;
+    let mut builder = if threads == 1 { Builder::new_current_thread() } else { Builder::new_multi_thread() };
+    let runtime = builder.worker_threads(threads).enable_all().build()?;
     let outcome = runtime.block_on(runtime.spawn(serve(config, on_ready)))?;
     runtime.shutdown_timeout(Duration::from_secs(1));
     outcome

@@ -23,7 +23,11 @@ use crate::position::Index;
 use crate::sql;
 
 /// A read waits this long for a follower to catch up, and then goes to the lead.
-pub const CATCH_UP_PATIENCE: Duration = Duration::from_millis(50);
+const CATCH_UP_PATIENCE: Duration = Duration::from_millis(50);
+/// Under `load`, a session whose reads come this fast sends them to one node for this long, which
+/// keeps fewer backends warm. Its first reads show no pace yet, and are each placed by themselves.
+const STREAK: Duration = Duration::from_millis(50);
+const READS_BEFORE_STREAKS: u32 = 300;
 /// Reads that keep a follower from applying DDL get about this long to finish.
 const CONFLICT_PATIENCE: Duration = Duration::from_millis(100);
 const END_BLOCKERS: &str =
@@ -51,6 +55,13 @@ pub struct Host {
 
 /// One open transaction, as part of a node's load.
 pub struct Visit(pub Arc<Host>);
+
+/// Where one session's reads have been going.
+#[derive(Default)]
+pub struct Streak {
+    reads: u32,
+    last: Option<(Instant, Arc<Host>)>,
+}
 
 #[derive(Default)]
 pub struct Hosts {
@@ -154,6 +165,7 @@ impl Hosts {
     }
 
     pub(super) fn remove(&self, host: &Arc<Host>) {
+        host.is_reader.store(false, Ordering::Relaxed);
         host.pool.close();
         self.all.rcu(|all| all.iter().filter(|other| !Arc::ptr_eq(other, host)).cloned().collect::<Vec<_>>());
     }
@@ -164,7 +176,12 @@ impl Hosts {
     }
 
     /// The follower for a read, or `None` for the lead.
-    pub fn choose(&self, balancer: Balancer, lead: &Arc<Host>) -> Option<Visit> {
+    pub fn choose(&self, balancer: Balancer, lead: &Arc<Host>, streak: &mut Streak) -> Option<Visit> {
+        match &streak.last {
+            Some((since, host)) if since.elapsed() < STREAK && Arc::ptr_eq(host, lead) => return None,
+            Some((since, host)) if since.elapsed() < STREAK && host.serves(lead) => return Some(host.visit()),
+            _ => streak.reads = streak.reads.saturating_add(1),
+        }
         let all = self.all.load();
         let followers = all.iter().filter(|host| !Arc::ptr_eq(host, lead) && host.serves(lead));
         let hosts: SmallVec<[_; 8]> = std::iter::once(lead).chain(followers).collect();
@@ -173,6 +190,8 @@ impl Hosts {
             .map(|host| Candidate { weight: host.weight.load(Ordering::Relaxed), load: host.load() })
             .collect();
         let chosen = balance::choose(balancer, &candidates, self.turn.fetch_add(1, Ordering::Relaxed))?;
+        streak.last = (balancer == Balancer::Load && streak.reads > READS_BEFORE_STREAKS)
+            .then(|| (Instant::now(), hosts[chosen].clone()));
         (chosen > 0).then(|| hosts[chosen].visit())
     }
 }

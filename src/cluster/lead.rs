@@ -37,6 +37,8 @@ pub struct Lead {
     pub(super) changing_databases: Arc<tokio::sync::Mutex<()>>,
     /// Tells sessions to leave.
     lost: CancellationToken,
+    /// The same, for paths on which the token's lock would show.
+    is_lost: AtomicBool,
     /// Tells the feeds to stop. In a switchover that comes later.
     pub(super) stopped: CancellationToken,
     pub(super) tasks: TaskTracker,
@@ -75,6 +77,7 @@ impl Lead {
             databases: Mutex::default(),
             changing_databases: Arc::default(),
             lost: stopped.child_token(),
+            is_lost: AtomicBool::new(false),
             stopped,
             tasks: TaskTracker::new(),
             failure: OnceLock::new(),
@@ -137,7 +140,7 @@ impl Lead {
     }
 
     pub fn is_lost(&self) -> bool {
-        self.lost.is_cancelled()
+        self.is_lost.load(Ordering::SeqCst)
     }
 
     /// A token of the caller's own, so that polling it takes no shared lock.
@@ -148,16 +151,19 @@ impl Lead {
     /// Gives the lead up. Nothing more of it reaches the journal once its tasks have ended.
     pub fn lose(&self, reason: &str) {
         self.failure.get_or_init(|| reason.into());
+        self.dismiss();
         self.stopped.cancel();
     }
 
     /// Sends the sessions away, while capture goes on.
     pub(super) fn dismiss(&self) {
+        self.is_lost.store(true, Ordering::SeqCst);
         self.lost.cancel();
     }
 
     /// Stops capture and waits for that. Gives the reason if the lead had failed.
     pub(super) async fn stop(&self) -> Option<&String> {
+        self.dismiss();
         self.stopped.cancel();
         self.tasks.close();
         self.tasks.wait().await;

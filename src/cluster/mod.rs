@@ -35,7 +35,7 @@ pub use commands::{CommandError, NodeStatus};
 pub use commits::{Arrival, Commits, Ticket, Token};
 pub use database::{Flight, Lease};
 pub use database_commands::Permit;
-pub use hosts::{Hosts, Visit};
+pub use hosts::{Hosts, Streak, Visit};
 pub use known::Known;
 pub use lead::{Admission, Lead};
 use members::Standing;

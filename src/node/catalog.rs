@@ -36,6 +36,7 @@ pub async fn load(node: &Node, database: &str) -> Result<(Catalog, Types)> {
                 "opaque" => Flags::OPAQUE,
                 "state" => Flags::KEEPS_STATE,
                 "rows" => Flags::ADDS_ROWS,
+                "clock" => Flags::READS_CLOCK,
                 "local" => Flags::LOCAL,
                 "impure" => Flags::IMPURE,
                 "types" => Flags::READS_TYPES,

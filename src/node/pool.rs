@@ -135,6 +135,10 @@ impl Pool {
         }
     }
 
+    pub fn generation(&self) -> u64 {
+        self.generation.load(Ordering::SeqCst)
+    }
+
     /// Closes the idle backends, and those in use as they come back.
     pub fn renew(&self) {
         self.generation.fetch_add(1, Ordering::SeqCst);
@@ -178,7 +182,7 @@ impl Pool {
     where
         F: Future<Output = Result<Greeting>>,
     {
-        let (generation, mut attempts) = (self.generation.load(Ordering::SeqCst), 0..1);
+        let (generation, mut attempts) = (self.generation(), 0..1);
         loop {
             match self
                 .closed
@@ -271,7 +275,7 @@ impl Group {
     /// Takes back a backend that is in no transaction and owes no reply.
     pub fn put(&self, mut backend: Box<Backend>) {
         let mut idle = self.idle.lock();
-        if backend.generation != self.pool.generation.load(Ordering::SeqCst) || !backend.socket().input.is_empty() {
+        if backend.generation != self.pool.generation() || !backend.socket().input.is_empty() {
             return backend.dismiss();
         }
         idle.push_back((Instant::now(), backend));

@@ -47,8 +47,10 @@ pub struct Profile {
     pub tag: Tag,
     /// The ParameterStatus frames and notices of a login.
     pub greeting: Bytes,
-    /// The start-up parameters that give a follower's backend the lead's defaults.
+    /// The start-up parameters that give a follower's backend the lead's defaults. The last makes it read-only.
     pub follower_parameters: Parameters,
+    /// The generation of the lead's pool in which it was read.
+    pub generation: u64,
     pub habits: Habits,
     /// A login trigger may have set the backend up in ways that nothing shows.
     pub is_private: bool,
@@ -82,7 +84,7 @@ impl Habits {
 
 impl Profile {
     /// Asks a backend on the lead that has just logged in with these parameters.
-    pub async fn read(login: &mut Greeting, parameters: &Parameters) -> Result<Profile> {
+    pub async fn read((login, generation): &mut (Greeting, u64), parameters: &Parameters) -> Result<Profile> {
         let (mut follower_parameters, mut habits, mut is_private) = (parameters.clone(), Habits::default(), false);
         frontend::query(&mut login.socket.output, SETTINGS);
         loop {
@@ -115,6 +117,7 @@ impl Profile {
             tag: tag.finish().as_ref().try_into().expect("SHA-256 has 32 bytes"),
             greeting: Bytes::copy_from_slice(&login.frames),
             follower_parameters,
+            generation: *generation,
             habits,
             is_private,
         })

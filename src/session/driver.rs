@@ -18,7 +18,7 @@ use super::placing::Excursion;
 use super::recovery::Loss;
 use super::relay::{BUFFER_LENGTH, Context, Memory, Pipes, Relay, Settlement, Step};
 use super::{Counted, Server};
-use crate::cluster::{Admission, Arrival, Flight, Permit, Ticket, Visit};
+use crate::cluster::{Admission, Arrival, Flight, Permit, Streak, Ticket, Visit};
 use crate::net::Socket;
 use crate::node;
 use crate::node::pool::Group;
@@ -39,6 +39,7 @@ pub struct Session<'a> {
     /// Its groups in the followers' pools.
     pub groups: Vec<Arc<Group>>,
     pub visit: Option<Visit>,
+    pub streak: Streak,
     /// The backend on the lead that it has given up last, which may still be running.
     pub abandoned_pid: Option<u32>,
     /// The next transaction has been tried on a follower.
@@ -76,6 +77,7 @@ impl Session<'_> {
             excursion: None,
             groups: Vec::new(),
             visit: None,
+            streak: Streak::default(),
             abandoned_pid: None,
             has_come_back: false,
             refused_at: None,
@@ -146,7 +148,7 @@ impl Session<'_> {
 
     /// Advances the relay, and announces its commits before they can be sent.
     fn advance(&mut self) -> Result<Step, Malformed> {
-        if self.link.loss.is_cancelled() && !self.relay.is_busy() && self.relay.may_flush() {
+        if self.link.lead.is_lost() && !self.relay.is_busy() && self.relay.may_flush() {
             // Nothing more is sent to a lead that is lost, so nothing more can be in doubt.
             return Ok(Step::Fatal(Report::fatal(code::ADMIN_SHUTDOWN, "the lead has changed")));
         }
@@ -244,7 +246,7 @@ impl Session<'_> {
             // The order matters: a lost lead's flights end unsettled.
             if !self.link.database.has_flights()
                 && (!trusted || self.relay.context.known.is_current())
-                && !self.link.loss.is_cancelled()
+                && !self.link.lead.is_lost()
             {
                 self.relay.settled();
                 return Ok(());

@@ -5,7 +5,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::{BufMut, BytesMut};
+use bytes::{BufMut, Bytes, BytesMut};
 use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 
 use super::relay::Memory;
@@ -47,8 +47,8 @@ pub struct Link {
 pub type Statuses = BTreeMap<Vec<u8>, Vec<u8>>;
 
 impl Identity {
-    async fn log_in(&self, group: &Group, parameters: &Parameters) -> node::Result<(Greeting, u64)> {
-        group.pool.open(|| group.pool.node.login(parameters.clone(), Credential::Keys(&self.keys))).await
+    async fn log_in(&self, group: &Group, parameters: &[(Bytes, Bytes)]) -> node::Result<(Greeting, u64)> {
+        group.pool.open(|| group.pool.node.login(parameters.into(), Credential::Keys(&self.keys))).await
     }
 
     /// A backend from the group, or a new one, in the state that `memory` describes. With
@@ -63,11 +63,17 @@ impl Identity {
         // A follower's backends are read-only, so they never serve a session on the lead.
         let tag = profile.tag.map(|byte| if is_lead { byte } else { !byte });
         while let Some(mut backend) = group.take(memory.wish(&tag)) {
-            if align(&mut backend, memory, statuses.as_deref_mut()).await.is_ok() {
-                return Ok(backend);
+            match align(&mut backend, memory, statuses.as_deref_mut()).await {
+                Err(error) if error.is_disconnect() => {}
+                outcome => return outcome.map(|()| backend),
             }
         }
-        let parameters = if is_lead { &self.parameters } else { &profile.follower_parameters };
+        let parameters = match profile.follower_parameters.as_slice() {
+            _ if is_lead && profile.generation == group.pool.generation() => &self.parameters,
+            // The role's defaults may have changed since the session began.
+            [defaults @ .., _] if is_lead => defaults,
+            all => all,
+        };
         let mut backend = group.pool.adopt(Box::pin(self.log_in(group, parameters)).await?, tag);
         align(&mut backend, memory, statuses).await.map(|()| backend)
     }
@@ -80,7 +86,7 @@ impl Link {
         let group = lead.host.pool.group(&identity.user, &identity.database);
         let log_in = async || {
             let mut opened = identity.log_in(&group, &identity.parameters).await?;
-            let profile = Arc::new(Profile::read(&mut opened.0, &identity.parameters).await?);
+            let profile = Arc::new(Profile::read(&mut opened, &identity.parameters).await?);
             Ok::<_, node::Error>((Some(group.pool.adopt(opened, profile.tag)), profile))
         };
         let Some(database) = database else {

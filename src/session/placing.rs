@@ -52,8 +52,9 @@ impl Session<'_> {
             verdict => verdict.map(drop),
         };
         let cluster = &self.server.cluster;
-        if let Some(visit) =
-            placement.ok().and_then(|()| cluster.hosts.choose(cluster.config.balancer, &self.link.lead.host))
+        if let Some(visit) = placement
+            .ok()
+            .and_then(|()| cluster.hosts.choose(cluster.config.balancer, &self.link.lead.host, &mut self.streak))
         {
             placement = self.go_to(visit).await?;
             if placement.is_ok() {
@@ -129,14 +130,15 @@ impl Session<'_> {
                     self.attach();
                     return Ok(true);
                 }
-                Err(node::Error::Server(report)) if report.has_code(code::TOO_MANY_CONNECTIONS) => {
-                    report.with(b'S', "ERROR").with(b'V', "ERROR")
-                }
+                Err(node::Error::Server(report)) if report.has_code(code::TOO_MANY_CONNECTIONS) => report,
                 Err(_) => return Err(Loss::Silent),
             },
         };
-        self.relay.refuse(refusal, &self.client.input, &mut self.client.output);
-        Ok(false)
+        self.refuse(refusal).map(|()| false)
+    }
+
+    fn refuse(&mut self, report: Report) -> Result<(), Loss> {
+        self.relay.refuse(report, &self.client.input, &mut self.client.output).map_err(Loss::Refused)
     }
 
     /// Starts the transaction on a follower, or says why it must run on the lead after all.
@@ -161,10 +163,7 @@ impl Session<'_> {
                         self.link.seat = Some(seat);
                         return Ok(Err(Reason::Busy));
                     }
-                    Err(report) => {
-                        self.relay.refuse(report, &self.client.input, &mut self.client.output);
-                        return Ok(Ok(()));
-                    }
+                    Err(report) => return self.refuse(report).map(Ok),
                 }
             }
         };
@@ -185,7 +184,6 @@ impl Session<'_> {
                 }
             };
         self.admit().await?;
-        self.relay.begin(self.relay.context.clone());
         self.relay.go_away(oids);
         swap(&mut self.relay.memory.held, &mut backend.holdings);
         self.cancel.aim_at(Some(&backend));
@@ -219,7 +217,7 @@ impl Session<'_> {
             Box::pin(commits.journaled(shown)).await;
         }
         // If the follower leads by now, it shows commits before the journal has them.
-        if self.link.loss.is_cancelled() {
+        if self.link.lead.is_lost() {
             return Err(Loss::Silent);
         }
         self.relay.settled();
@@ -288,7 +286,7 @@ impl Session<'_> {
     pub fn hand_back(&mut self) {
         self.end_excursion();
         self.relay.memory.resolve(&self.link.database.last_known());
-        let is_quiet = !self.relay.is_busy() && !self.link.loss.is_cancelled();
+        let is_quiet = !self.relay.is_busy() && !self.link.lead.is_lost();
         let is_clean =
             !self.relay.in_transaction() && !self.link.profile.is_private && self.relay.memory.resets_fully();
         match self.detach() {

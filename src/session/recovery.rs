@@ -25,6 +25,8 @@ pub enum Loss {
     Unsettled(String),
     /// It is a follower's, and sound, but the transaction needs the lead.
     Unsuitable,
+    /// There was none to be had, and the session ends with this error.
+    Refused(Report),
 }
 
 /// What became of the commit that was under way.
@@ -47,6 +49,7 @@ impl Session<'_> {
         (self.link.backend, self.link.seat, self.admission, self.abandoned_pid) = (None, None, None, pid);
         let (farewell, trouble) = match loss {
             Loss::Ended(report) => (Some(report).filter(|_| !old.is_lost()), None),
+            Loss::Refused(report) => return Err(report.into()),
             Loss::Unsettled(reason) => (None, Some(reason)),
             Loss::Silent | Loss::Unsuitable => (None, None),
         };

@@ -70,7 +70,9 @@ bitflags! {
         const SEES_STATEMENTS = 1 << 15;
         /// It may give a backend the name of a custom setting, which no reset takes away.
         const NAMES_SETTING = 1 << 16;
-        /// It needs the full ticket.
+        /// It may ask when its transaction began.
+const READS_CLOCK = 1 << 17;
+/// It needs the full ticket.
         const OPAQUE = Self::WRITES.bits() | Self::UNTRACED.bits();
         /// Nothing is known of it.
         const UNKNOWN = Self::OPAQUE.bits() | Self::KEEPS_STATE.bits() | Self::HIDES_CODE.bits() | Self::EXTERNAL.bits() | Self::DEFERS.bits() | Self::SEES_STATEMENTS.bits();
@@ -162,7 +164,7 @@ pub enum Form {
 
 impl Mentions {
     pub fn of(text: &[u8], dialect: Dialect, form: Form) -> Mentions {
-        let mut mentions = Mentions::default();
+        let mut mentions = Mentions { references: Vec::with_capacity((text.len() / 4).min(64)), ..Mentions::default() };
         let mut lexer = Lexer::new(text, dialect);
         let mut previous: Option<Token> = None;
         while let Some(token) = lexer.next() {
@@ -189,7 +191,7 @@ impl Mentions {
         }
 
         self.flags |= placement(&name, ahead.clone());
-        if precedes(&["("]) {
+        if ahead.precedes_parenthesis() {
             self.references.push(Reference::new(Use::Call, &name));
         }
         match (token.kind, &*name) {
@@ -241,7 +243,7 @@ impl Mentions {
             },
             _ => {}
         }
-        if token.is_any(&["update", "into", "delete"]) {
+        if token.kind == Kind::Word && matches!(&*name, b"update" | b"into" | b"delete") {
             let mut rest = ahead.clone().take(8).skip_while(|next| next.is_any(&["from", "only", "pg_catalog", "."]));
             // The planner's estimates are each node's own.
             let target = rest.next().filter(|_| {
@@ -282,12 +284,13 @@ impl Mentions {
 
     /// Every name, once for each way in which the text may use it.
     pub fn references(&self) -> impl Iterator<Item = Reference> {
-        self.references.iter().flat_map(|&Reference(usage, name)| {
-            let also = |wanted: bool, other| (wanted && usage == Use::Mention).then_some(Reference(other, name));
-            [Some(Reference(usage, name)), also(self.writes, Use::Write), also(self.inserts, Use::Insert)]
-                .into_iter()
-                .flatten()
-        })
+        let also = |is_wanted: bool, usage| {
+            let mentioned = if is_wanted { self.references.as_slice() } else { &[] }
+                .iter()
+                .filter(|reference| reference.0 == Use::Mention);
+            mentioned.map(move |reference| Reference(usage, reference.1))
+        };
+        self.references.iter().copied().chain(also(self.writes, Use::Write)).chain(also(self.inserts, Use::Insert))
     }
 }
 
@@ -300,6 +303,13 @@ fn placement(name: &[u8], mut ahead: Lexer) -> Flags {
         b"ctid" | b"tableoid" | b"xmin" | b"xmax" | b"cmin" | b"cmax" => Flags::LOCAL,
         b"regclass" | b"regtype" | b"regproc" | b"regprocedure" | b"regoper" | b"regoperator" | b"regrole"
         | b"regnamespace" | b"regcollation" => Flags::LOCAL,
+        b"now" | b"age" if ahead.next().is_some_and(|next| next.is("(")) => Flags::READS_CLOCK,
+        b"current_timestamp"
+        | b"current_date"
+        | b"current_time"
+        | b"localtimestamp"
+        | b"localtime"
+        | b"transaction_timestamp" => Flags::READS_CLOCK,
         b"currval" | b"lastval" => Flags::IMPURE | Flags::RECALLS,
         b"set_config" => Flags::IMPURE | Flags::NAMES_SETTING,
         // Only an application's own settings, which have a dot, are sure to be the same everywhere.
@@ -392,9 +402,10 @@ impl Catalog {
 
     pub fn effects(&self, references: impl Iterator<Item = Reference>) -> Effects {
         let mut effects = Effects::default();
-        for found in references.chain([Reference::ambient()]).filter_map(|reference| self.0.get(&reference)) {
-            effects.absorb(found);
-        }
+        references
+            .chain([Reference::ambient()])
+            .filter_map(|reference| self.0.get(&reference))
+            .for_each(|found| _ = effects.absorb(found));
         effects
     }
 }
@@ -437,10 +448,10 @@ mod tests {
     #[test]
     fn an_everyday_schema_is_plain() {
         assert_eq!(effects("select * from recent join orders using (id)"), Effects::default());
-        assert_eq!(effects("update orders set x = 1"), Flags::WRITES.into());
+        assert_eq!(effects("update orders set x = 1"), (Flags::WRITES | Flags::READS_CLOCK).into());
         assert_eq!(
             effects("INSERT INTO Orders (x) VALUES (1)"),
-            Effects { flags: Flags::WRITES | Flags::LOCAL, sequences: vec![1] }
+            Effects { flags: Flags::WRITES | Flags::LOCAL | Flags::READS_CLOCK, sequences: vec![1] }
         );
     }
 
@@ -449,7 +460,7 @@ mod tests {
         assert_eq!(effects("delete from users"), Effects { flags: Flags::WRITES | Flags::LOCAL, sequences: vec![2] });
         assert_eq!(effects("select t.dynamic from t").flags, Flags::UNKNOWN);
         assert!(effects("delete from late").flags.contains(Flags::DEFERS));
-        assert_eq!(effects("delete from ledger"), Flags::WRITES.into());
+        assert_eq!(effects("delete from ledger"), (Flags::WRITES | Flags::READS_CLOCK).into());
     }
 
     #[test]

@@ -157,13 +157,23 @@ impl<'a> Lexer<'a> {
         &self.text[self.at..]
     }
 
+    /// Whether the next token is an opening parenthesis.
+    pub fn precedes_parenthesis(&self) -> bool {
+        match self.rest().trim_ascii_start().first() {
+            Some(b'/' | b'-' | b'\x0b') => self.clone().next().is_some_and(|next| next.is("(")),
+            first => first == Some(&b'('),
+        }
+    }
+
     fn step(&mut self) {
         self.at += self.dialect.encoding.width(self.rest());
     }
 
     fn step_while(&mut self, wanted: impl Fn(u8) -> bool) {
-        while self.rest().first().is_some_and(|&byte| wanted(byte)) {
-            self.step();
+        while let Some(&byte) = self.text.get(self.at)
+            && wanted(byte)
+        {
+            if byte.is_ascii() { self.at += 1 } else { self.step() }
         }
     }
 

@@ -122,7 +122,8 @@ impl Statement {
         let lexer = Lexer::new(text, dialect);
         let first = lexer.clone().next();
         let kind = match first {
-            Some(first) if first.is_any(&["select", "insert", "update", "delete", "with", "values"]) => Kind::Other,
+            Some(first) if first.is("select") => set_config(lexer.clone()).unwrap_or(Kind::Other),
+            Some(first) if first.is_any(&["insert", "update", "delete", "with", "values"]) => Kind::Other,
             _ => {
                 kind(&lexer.clone().take_while(|token| !token.is(";")).take(LEADING_TOKENS).collect::<Vec<_>>(), &lexer)
             }
@@ -148,7 +149,7 @@ impl Statement {
             Kind::Set(_)
                 if lexer
                     .clone()
-                    .skip_while(|token| !token.is_any(&["to", "="]))
+                    .skip_while(|token| !token.is_any(&["to", "=", ","]))
                     .nth(1)
                     .is_some_and(|first| first.value().starts_with(b"pg_temp")) =>
             {
@@ -233,6 +234,7 @@ fn kind(leading: &[Token], whole: &Lexer) -> Kind {
         ["commit" | "end", ..] => Kind::Commit { chain },
         ["rollback", ..] if words.contains(&"to") => Kind::RollbackToSavepoint,
         ["rollback" | "abort", ..] => Kind::Rollback { chain },
+        ["set", _, ".", ..] => Kind::Set(setting(&words[1..])),
         ["set", "local", ..] => Kind::SetLocal(setting(&words[2..])),
         ["set", "transaction", ..] | ["show" | "savepoint" | "release" | "close" | "unlisten" | "checkpoint", ..] => {
             Kind::Inert
@@ -280,13 +282,29 @@ fn kind(leading: &[Token], whole: &Lexer) -> Kind {
     }
 }
 
+/// `SELECT set_config('name', 'value', false)` is a SET in other words, and frameworks send it at the start.
+fn set_config(lexer: Lexer) -> Option<Kind> {
+    let mut tokens =
+        lexer.skip(1).skip_while(|token| token.is_any(&["pg_catalog", "."])).filter(|token| !token.is(";"));
+    tokens.next().filter(|token| token.is("set_config"))?;
+    let [open, name, _, value, _, local, close] = *tokens.take(8).collect::<Vec<_>>() else { return None };
+    let is_plain =
+        open.is("(") && name.kind == TokenKind::String && value.is_string() && local.is("false") && close.is(")");
+    is_plain.then(|| Kind::Set(name.value().to_ascii_lowercase().into()))
+}
+
 /// The words that tell one setting from another, so that a later SET can replace an earlier one.
 fn setting(words: &[&str]) -> Bytes {
     match words {
+        [first, ".", rest @ ..] => {
+            let rest = if rest.get(1) == Some(&".") { rest } else { &rest[..rest.len().min(1)] };
+            [first.trim_matches('"').as_bytes(), b".", &setting(rest)].concat().into()
+        }
         ["session", "characteristics", ..] => words.join(" ").into(),
         ["session", "authorization", ..] => "session_authorization".into(),
-        ["session", rest @ ..] => setting(rest),
-        [first, ".", rest @ ..] => [first.trim_matches('"').as_bytes(), b".", &setting(rest)].concat().into(),
+        ["time", "zone", ..] => "timezone".into(),
+        ["session", rest @ ..] if !rest.is_empty() => setting(rest),
+
         _ => words.first().map(|word| Bytes::copy_from_slice(word.trim_matches('"').as_bytes())).unwrap_or_default(),
     }
 }
@@ -340,6 +358,11 @@ mod tests {
             ("commit and no chain", Kind::Commit { chain: false }),
             ("ROLLBACK WORK AND CHAIN", Kind::Rollback { chain: true }),
             ("rollback transaction to s", Kind::RollbackToSavepoint),
+            ("set session.user_id = 1", Kind::Set("session.user_id".into())),
+            ("set transaction.session to 1", Kind::Set("transaction.session".into())),
+            ("set local local.x = 1", Kind::SetLocal("local.x".into())),
+            ("SELECT pg_catalog.set_config('TimeZone', 'UTC', false);", Kind::Set("timezone".into())),
+            ("select set_config('a.b', 'c', false), f()", Kind::Other),
             ("set session app.tenant = 1", Kind::Set("app.tenant".into())),
             ("set local \"App.x\" = 1", Kind::SetLocal("app.x".into())),
             (

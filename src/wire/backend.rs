@@ -89,6 +89,10 @@ impl Report {
         Report::from_fields(fields.chain(self.field(kind).is_none().then_some(new)))
     }
 
+    pub fn with_severity(&self, severity: &str) -> Report {
+        self.with(b'S', severity).with(b'V', severity)
+    }
+
     /// The same report without one field.
     pub fn without(&self, kind: u8) -> Report {
         Report::from_fields(self.fields().filter(|field| field.0 != kind))

@@ -125,6 +125,13 @@ fn a_migration_under_a_shared_statement_fails_only_those_who_knew_its_old_column
     }
     old.exchange(&[&[frame(b'C', &[b"Sp\0"])], prepare.as_slice()].concat());
     (0..6).for_each(|_| assert_contains(&call(&mut old), "added"));
+
+    // Parameters keep the types that their client was told.
+    let mut session = cluster.connect();
+    let insert = session.0.prepare("INSERT INTO t VALUES ($1)").unwrap();
+    cluster.sql("ALTER TABLE t ALTER a TYPE real; ALTER ROLE postgres SET search_path = elsewhere");
+    session.0.execute(&insert, &[&7i32]).unwrap();
+    assert_eq!(cluster.on_every_node("SELECT max(a) FROM public.t"), "7");
 }
 
 #[test]
@@ -138,7 +145,7 @@ fn a_session_with_state_keeps_its_backend_and_gives_up_its_seat() {
         ("LISTEN seven", "SELECT pg_listening_channels()", "seven"),
         ("PREPARE p AS SELECT 7", "EXECUTE p", "7"),
         ("DECLARE c CURSOR WITH HOLD FOR SELECT 7", "FETCH c", "7"),
-        ("SELECT set_config('a.b', '7', false)", "SHOW a.b", "7"),
+        ("SELECT set_config('a.b', 7::text, false)", "SHOW a.b", "7"),
         (
             "CREATE FUNCTION f() RETURNS void LANGUAGE sql AS 'SELECT pg_advisory_lock(8)'; SELECT f()",
             "SELECT pg_advisory_unlock(8)",
@@ -171,6 +178,11 @@ fn a_full_pool_serves_in_order_and_says_when_it_cannot() {
     enqueue(&mut clients[0], 0);
     Raw::cancel(cluster.port, &clients[0].key);
     assert_contains(&clients[0].read_until(b'Z', 1).join(" "), "C57014");
+
+    // What follows a BEGIN that was refused must not commit by itself.
+    let mut hasty = Raw::log_in(cluster.port);
+    let replies = hasty.exchange(&[query("BEGIN"), query("INSERT INTO arrivals (client) VALUES (9)")]);
+    assert!(replies.len() == 1 && replies[0].contains("VFATAL|C53300"), "{replies:?}");
 
     clients.iter_mut().enumerate().for_each(|(number, raw)| enqueue(raw, number));
     holder.run("COMMIT");

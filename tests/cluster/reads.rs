@@ -30,7 +30,7 @@ fn start_with(mut cluster: Cluster, weights: &[(&str, u16)], schema: &str) -> Cl
 #[test]
 fn only_pure_reads_of_replicated_tables_leave_the_lead() {
     let cluster = start(
-        "CREATE TABLE orders (id serial PRIMARY KEY, version int, at timestamptz, data jsonb); CREATE UNLOGGED TABLE scratch ();
+        "CREATE EXTENSION hstore; CREATE TABLE orders (id serial PRIMARY KEY, version int, at timestamptz, data jsonb); CREATE UNLOGGED TABLE scratch ();
          CREATE VIEW recent AS SELECT * FROM orders WHERE at > now() - interval '1 day'; CREATE MATERIALIZED VIEW kept AS TABLE orders;
          CREATE VIEW places AS SELECT ctid place FROM orders; CREATE VIEW relations AS SELECT relname FROM pg_class;
          CREATE VIEW pids AS SELECT pg_backend_pid(); CREATE VIEW over_scratch AS TABLE scratch;
@@ -97,7 +97,7 @@ fn a_session_stays_on_the_lead_if_it_asks_to_or_has_state_there() {
             "SET SESSION CHARACTERISTICS AS TRANSACTION ISOLATION LEVEL SERIALIZABLE",
             "SET default_transaction_isolation TO 'read committed'",
         ),
-        ("SELECT set_config('app.tenant', '1', false)", "DISCARD ALL"),
+        ("SELECT set_config('app.tenant', node, false) FROM here", "DISCARD ALL"),
         ("CREATE TEMP TABLE mine ()", "DISCARD ALL"),
         ("BEGIN", "COMMIT"),
         ("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY", "COMMIT"),
@@ -168,7 +168,13 @@ fn settings_roles_and_policies_hold_on_a_follower_and_pass_to_nobody() {
     let look = "SELECT node, current_user, timestamptz 'epoch', current_setting('app.tenant', true) IS NULL, string_agg(tenant, '') FROM here, notes GROUP BY 1";
     let (mut x, mut y, mut plain) = (cluster.connect(), cluster.connect(), cluster.connect());
     x.each(&["SET ROLE clerk", "SET app.tenant = x", "SET TIME ZONE 'UTC'", "BEGIN", "SET app.tenant = y", "ROLLBACK"]);
-    y.each(&["SET ROLE clerk", "SET app.tenant = y"]);
+    y.each(&[
+        "SET ROLE clerk",
+        "SELECT set_config('app.tenant', 'y', false)",
+        "SET session.a = 1",
+        "SET session.b = 2",
+    ]);
+    assert_eq!(y.run("SELECT node, current_setting('session.a') FROM here"), "b|1");
     for _ in 0..2 {
         assert_eq!(x.run(look), "b|clerk|1970-01-01 00:00:00+00|f|x");
         assert_eq!(y.run(look), "b|clerk|1970-01-01 09:00:00+09|f|y");
@@ -242,9 +248,9 @@ fn a_read_outlives_its_follower_and_gives_way_to_ddl() {
         "CREATE TABLE t (n int); INSERT INTO t VALUES (1)",
     );
     let mut block = cluster.connect();
-    assert_eq!(block.run("BEGIN READ ONLY; SELECT node, t.* FROM here, t"), "b|1");
+    assert_eq!(block.run("BEGIN READ ONLY; SET LOCAL app.mark = kept; SELECT node, t.* FROM here, t"), "b|1");
     cluster.sql("ALTER TABLE t ADD m int DEFAULT 2");
-    assert_eq!(block.run("SELECT node, t.* FROM here, t"), "a|1|2");
+    assert_eq!(block.run("SELECT node, t.*, current_setting('app.mark') FROM here, t"), "a|1|2|kept");
     block.run("COMMIT");
     cluster.until_balanced();
 
@@ -285,6 +291,22 @@ fn errors_and_cancels_are_those_of_one_server() {
     until("a follower runs it", || cluster.nodes[1..].iter().any(is_running));
     Raw::cancel(cluster.port, &raw.key);
     assert_contains(&raw.read_until(b'Z', 1).join(" "), "C57014");
+}
+
+#[test]
+fn a_block_keeps_its_portal_and_its_time_when_it_moves_to_the_lead() {
+    let cluster = start("");
+    let mut raw = Raw::log_in(cluster.port);
+    raw.exchange(&[query("BEGIN READ ONLY")]);
+    raw.exchange(&[parse("", "SELECT generate_series(1, 3)"), bind(""), sync()]);
+    assert_contains(&raw.exchange(&[execute(100), sync()]).join(" "), "C SELECT 3");
+
+    let mut session = cluster.connect();
+    let began = session.run("BEGIN READ ONLY; SELECT now()");
+    assert_eq!(session.run("SELECT now() FROM pg_class LIMIT 1"), began);
+    let (Session(mut client), many) = (cluster.connect(), vec![7i64; 6_000]);
+    let statement = client.prepare("SELECT cardinality($1::bigint[])").unwrap();
+    (0..20).for_each(|_| assert_eq!(client.query_one(&statement, &[&many]).unwrap().get::<_, i32>(0), 6_000));
 }
 
 #[test]

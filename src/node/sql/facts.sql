@@ -2,12 +2,13 @@
 -- A relation in the text counts as written if the text says "update", and as inserted into if "insert".
 
 WITH relations AS (
-  SELECT oid, relname, relkind, relpersistence FROM pg_class WHERE oid >= 16384 AND relpersistence <> 't' AND relnamespace <> 'lockstep'::regnamespace
+  -- Names in generated text are always quoted, so that none reads as a keyword.
+    SELECT oid, relname, '"' || replace(relname, '"', '""') || '"' quoted, relkind, relpersistence FROM pg_class WHERE oid >= 16384 AND relpersistence <> 't' AND relnamespace <> 'lockstep'::regnamespace
 ), functions AS (
   SELECT p.oid, proname, prosrc, prosqlbody, provolatile, proargdefaults, prokind, lanname
     FROM pg_proc p JOIN pg_language l ON l.oid = prolang WHERE p.oid >= 16384 AND pronamespace <> 'lockstep'::regnamespace
 ), calls (class, object, names) AS (
-  SELECT classid, objid, string_agg(quote_ident(proname), ' ')
+  SELECT classid, objid, string_agg('"' || replace(proname, '"', '""') || '"', ' ')
     FROM pg_depend JOIN functions f ON f.oid = refobjid WHERE refclassid = 'pg_proc'::regclass GROUP BY 1, 2
 ), impure AS (
     -- Built-in functions that do more than read, or whose answer depends on the node.
@@ -46,19 +47,19 @@ UNION ALL
 SELECT 'write', relname, '', 0, names FROM pg_attrdef d JOIN relations r ON r.oid = adrelid JOIN calls ON (class, object) = (d.tableoid, d.oid)
   JOIN pg_attribute ON (attrelid, attnum) = (adrelid, adnum) WHERE attgenerated <> ''
 UNION ALL
-SELECT 'write', parent.relname, '', 0, format(CASE WHEN 'd' IN (confdeltype, confupdtype) THEN 'insert %I' ELSE 'update %I' END, child.relname)
+SELECT 'write', parent.relname, '', 0, format(CASE WHEN 'd' IN (confdeltype, confupdtype) THEN 'insert %s' ELSE 'update %s' END, child.quoted)
   FROM pg_constraint JOIN relations parent ON parent.oid = confrelid JOIN relations child ON child.oid = conrelid
  WHERE confdeltype IN ('c', 'n', 'd') OR confupdtype IN ('c', 'n', 'd')
 UNION ALL
-SELECT use, parent.relname, '', 0, format(form, child.relname)
+SELECT use, parent.relname, '', 0, format(form, child.quoted)
   FROM pg_inherits JOIN relations parent ON parent.oid = inhparent JOIN relations child ON child.oid = inhrelid,
-       (VALUES ('write', 'update %I'), ('insert', 'insert %I'), ('mention', '%I')) uses (use, form)
+       (VALUES ('write', 'update %s'), ('insert', 'insert %s'), ('mention', '%s')) uses (use, form)
 UNION ALL
 -- Deparsing a view, a rule or a policy would wait for locks, so these go by their dependencies.
 SELECT use, relname, CASE WHEN tree ~ ':funcid (1574|1576|1765|2078|715|957|964|3457|3460|2880|2882) ' THEN 'unknown'
                           WHEN tree ~ ':hasForUpdate true' THEN 'writes' ELSE '' END, 0,
        concat_ws(' ', verb, (SELECT names FROM calls WHERE (calls.class, calls.object) = (code.class, code.object)),
-                 (SELECT string_agg(DISTINCT quote_ident(c.relname), ' ') FROM pg_depend JOIN pg_class c ON c.oid = refobjid
+                 (SELECT string_agg(DISTINCT c.quoted, ' ') FROM pg_depend JOIN relations c ON c.oid = refobjid
                    WHERE (classid, objid) = (code.class, code.object) AND refclassid = 'pg_class'::regclass AND c.oid <> code.relation))
   FROM stored_code code JOIN relations r ON r.oid = code.relation WHERE relkind <> 'm'
 UNION ALL
@@ -72,6 +73,9 @@ SELECT 'mention', relname, 'local', 0, '' FROM relations WHERE relkind IN ('m', 
 UNION ALL
 SELECT 'mention', relname, 'local', 0, '' FROM pg_attribute JOIN relations r ON r.oid = attrelid
 WHERE attrelid >= 16384 AND atttypid IN (24, 2202, 2203, 2204, 2205, 2206, 4089, 4096, 4191, 1008, 2207, 2208, 2209, 2210, 2211, 4090, 4097, 4192)
+UNION ALL
+SELECT 'mention', relname, 'clock', 0, '' FROM stored_code JOIN relations r ON r.oid = relation
+WHERE use = 'mention' AND tree ~ ':funcid (1299|2647|1386|2059) |\{SQLVALUEFUNCTION :op [0-8] '
 UNION ALL
 SELECT 'call', proname, 'impure', 0, '' FROM impure WHERE proname !~ '^pg_'
 UNION ALL

@@ -11,7 +11,7 @@ use bytes::{BufMut, BytesMut};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::prepared::Prepared;
-use super::{Awaited, Block, Relay, Step};
+use super::{Awaited, BUFFER_LENGTH, Block, Relay, Step};
 use crate::node::oids::Oids;
 use crate::node::profile::Route;
 use crate::sql::effects::Flags;
@@ -64,6 +64,10 @@ pub(super) struct Away {
     kept: (usize, Block),
     /// The client has read from a snapshot that only this follower has.
     has_snapshot: bool,
+    /// A portal has been bound and has not run to its end.
+    has_portal: bool,
+    /// It had at that point, and the client may yet go on with it.
+    needs_portal: bool,
 }
 
 /// Queries that bring a backend into the transaction block that the client believes it is in.
@@ -106,6 +110,10 @@ impl Relay {
         let was_in_block = self.predicted != Block::None;
         let (mut walk, mut length, mut is_whole) = (Walk { in_block: was_in_block, ..Walk::default() }, 0, false);
         self.foreseen.clear();
+        if let Some(away) = &mut self.away {
+            away.needs_portal &=
+                wire::frames(input).find(|frame| b"BQEP".contains(&frame[0])).is_none_or(|frame| frame[0] == b'E');
+        }
         let mut frames = wire::frames(input).take(FRAMES_MAX).take_while(|frame| frame[0] != b'X');
         while !is_whole && let Some(frame) = frames.next() {
             self.vet_frame(frame, &mut walk)?;
@@ -135,13 +143,14 @@ impl Relay {
             b'B' => {
                 let (portal, prepared) = (fields.text()?, self.foresee(fields.text()?)?);
                 self.vet_run(&prepared, walk)?;
+                require(frame.len() <= BUFFER_LENGTH, Reason::Protocol)?;
                 // An open portal cannot move to the lead.
                 require(portal.is_empty() || !walk.in_block || self.is_repeatable, Reason::Protocol)?;
                 let is_unportable =
                     !self.unportable.is_empty() && self.unportable.contains(&xxh3_64(prepared.parts().1));
                 require(!is_unportable || !frontend::wants_binary(fields)?, Reason::Type)
             }
-            b'D' if fields.u8()? == b'S' => self.judge(&self.foresee(fields.text()?)?.statement),
+            b'D' if fields.u8()? == b'S' => self.judge(&self.foresee(fields.text()?)?.statement).map(drop),
             b'E' => {
                 require(fields.text().and(fields.u32())? <= 1 || !walk.in_block || self.is_repeatable, Reason::Protocol)
             }
@@ -173,7 +182,7 @@ impl Relay {
     }
 
     fn vet_run(&mut self, prepared: &Prepared, walk: &mut Walk) -> Result<(), Reason> {
-        self.judge(&prepared.statement)?;
+        let flags = self.judge(&prepared.statement)?;
         require(!walk.has_ended, Reason::Transaction)?;
         let mut habits = self.memory.habits;
         match &prepared.statement.kind {
@@ -191,7 +200,9 @@ impl Relay {
                     Reason::Setting,
                 )?;
             }
-            Kind::Other => require(walk.in_block || habits.isolation != Isolation::Serializable, Reason::Isolation)?,
+            // A block that has been told when it began could not move to the lead.
+            Kind::Other if walk.in_block => require(flags.is_empty() || habits.route == Route::Any, Reason::Function)?,
+            Kind::Other => require(habits.isolation != Isolation::Serializable, Reason::Isolation)?,
             _ => {
                 require(walk.in_block, Reason::Transaction)?;
                 (walk.in_block, walk.has_ended) = (false, true);
@@ -202,24 +213,53 @@ impl Relay {
         Ok(())
     }
 
-    /// Whether a statement can ever run on a follower.
-    fn judge(&self, statement: &Statement) -> Result<(), Reason> {
+    /// What a statement may do, if it can ever run on a follower.
+    fn judge(&self, statement: &Statement) -> Result<Flags, Reason> {
         let own = statement.mentions.flags;
         let flags = if own.contains(Flags::WRITES) { own } else { self.effects(statement).flags };
-        match statement.kind {
+        let verdict = match statement.kind {
             _ if flags.contains(Flags::HINTED) => Err(Reason::Hint),
             Kind::Begin(modes) => require(modes.read_only, Reason::Transaction),
             Kind::Commit { chain: false } | Kind::Rollback { chain: false } | Kind::SetLocal(_) => Ok(()),
-            Kind::Other if flags.is_empty() => Ok(()),
+            Kind::Other if Flags::READS_CLOCK.contains(flags) => Ok(()),
             _ if own.contains(Flags::WRITES) => Err(Reason::Write),
             Kind::Other if !flags.contains(Flags::LOCAL) => Err(Reason::Function),
             _ => Err(Reason::Local),
-        }
+        };
+        verdict.map(|()| flags)
     }
 
-    /// The transaction that has just begun runs on a follower.
+    /// Whether any of these messages may begin a transaction block.
+    pub fn begins_block(&self, input: &[u8]) -> bool {
+        let begins = |text: &[u8]| {
+            lexer::split(text, self.dialect)
+                .statements
+                .into_iter()
+                .any(|range| matches!(Statement::new(&text[range], self.dialect).kind, Kind::Begin(_)))
+        };
+        wire::frames(input).any(|frame| {
+            let mut fields = Fields(&frame[HEADER_LENGTH..]);
+            match (frame[0], fields.text(), fields.text()) {
+                (b'Q', Ok(text), _) | (b'P', _, Ok(text)) => begins(text),
+                (b'B', _, Ok(name)) => {
+                    self.memory.executed(name).is_some_and(|prepared| matches!(prepared.statement.kind, Kind::Begin(_)))
+                }
+                _ => false,
+            }
+        })
+    }
+
+    /// Begins the transaction that has been vetted, on a follower.
     pub fn go_away(&mut self, oids: Arc<Oids>) {
-        self.away = Some(Away { oids, opening: Vec::new(), kept: (0, Block::None), has_snapshot: false });
+        self.in_transaction = true;
+        self.away = Some(Away {
+            oids,
+            opening: Vec::new(),
+            kept: (0, Block::None),
+            has_snapshot: false,
+            has_portal: false,
+            needs_portal: false,
+        });
     }
 
     pub fn is_away(&self) -> bool {
@@ -235,11 +275,16 @@ impl Relay {
     pub(super) fn pause(&mut self) -> Step {
         self.release();
         self.transcript.start_round();
+        self.mark_resumable();
+        Step::Vet
+    }
+
+    pub(super) fn mark_resumable(&mut self) {
         if let Some(away) = &mut self.away {
             away.kept = (away.opening.len(), self.predicted);
             away.has_snapshot = self.is_repeatable && self.work.ran_code;
+            away.needs_portal = away.has_portal;
         }
-        Step::Vet
     }
 
     pub(super) fn note_opening(&mut self, prepared: &Arc<Prepared>) {
@@ -248,21 +293,24 @@ impl Relay {
         }
     }
 
-    pub(super) fn put_parse(&self, prepared: &Prepared, out: &mut BytesMut) {
+    pub(super) fn put_parse(&self, name: &[u8], frame: &[u8], out: &mut BytesMut) {
         let start = out.len();
-        out.put_slice(&prepared.source);
+        out.put_slice(frame);
         if let Some(away) = &self.away
             && away.oids.translate_parse(&mut out[start..]).is_none()
         {
             // The error that this brings sends the transaction to the lead.
             out.truncate(start);
-            frontend::parse(out, prepared.parts().0, "a type that this node has no match for");
+            frontend::parse(out, name, "a type that this node has no match for");
         }
     }
 
     /// Puts a follower's frame into the lead's terms, or says that it must not be passed on.
     pub(super) fn accepts_reply(&mut self, frame: &mut [u8]) -> bool {
-        let (Some(away), (&mut [tag, ..], body)) = (&self.away, frame.split_at_mut(HEADER_LENGTH)) else { return true };
+        let (Some(away), (&mut [tag, ..], body)) = (&mut self.away, frame.split_at_mut(HEADER_LENGTH)) else {
+            return true;
+        };
+        away.has_portal = tag == b'2' || away.has_portal && !matches!(tag, b'C' | b'E');
         match tag {
             b'T' if away.oids.translate_columns(body).is_none() => {
                 let sent = self
@@ -285,7 +333,8 @@ impl Relay {
     }
 
     fn can_redo(&self) -> bool {
-        self.away.as_ref().is_some_and(|away| !away.has_snapshot) && self.transcript.can_restart_round()
+        self.away.as_ref().is_some_and(|away| !away.has_snapshot && !away.needs_portal)
+            && self.transcript.can_restart_round()
     }
 
     /// Whether the backend may be in a transaction block, once it has worked off what it was sent.

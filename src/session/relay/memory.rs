@@ -85,14 +85,14 @@ impl Memory {
         portal.unwrap_or(&UNSEEN).clone()
     }
 
-    /// The named statement behind a Describe, if its columns are not known yet.
+    /// The statement behind a Describe, if the reply can tell something new of it.
     pub(super) fn undescribed(&self, is_statement: bool, name: &[u8]) -> Option<Arc<Prepared>> {
         let prepared = match name {
             _ if is_statement => self.executed(name),
             [] => self.unnamed_portal.as_ref(),
             _ => self.portals.get(name),
         };
-        prepared.filter(|prepared| !prepared.has_shape() && !prepared.parts().0.is_empty()).cloned()
+        prepared.filter(|prepared| is_statement || !prepared.has_shape() && !prepared.parts().0.is_empty()).cloned()
     }
 
     pub(super) fn close_portal(&mut self, name: &[u8]) {
@@ -306,8 +306,8 @@ impl Memory {
     /// ReadyForQuery, and says how many there are.
     pub fn put_statements(&self, held: &mut Holdings, out: &mut BytesMut) -> usize {
         for (name, prepared) in self.statements.iter().filter(|(name, _)| !name.is_empty()) {
-            held.statements.insert(name.clone(), (prepared.source.clone(), 0));
-            out.put_slice(&prepared.source);
+            held.statements.insert(name.clone(), (prepared.frame().clone(), 0));
+            out.put_slice(prepared.frame());
             if prepared.is_parsed() {
                 frontend::sync(out);
             }
@@ -352,6 +352,11 @@ impl Memory {
 }
 
 fn remember(settings: &mut Vec<Arc<Prepared>>, setting: Arc<Prepared>) {
-    settings.retain(|earlier| earlier.statement.kind != setting.statement.kind);
+    // A role that is no longer in force may be what allowed a setting that is.
+    let is_role = matches!(&setting.statement.kind, Kind::Set(name) if name == "role");
+    settings.retain(|earlier| is_role || earlier.statement.kind != setting.statement.kind);
     settings.push(setting);
+    settings.reverse();
+    settings.dedup_by(|earlier, later| earlier.statement.kind == later.statement.kind);
+    settings.reverse();
 }

@@ -107,7 +107,7 @@ enum Awaited {
     Bind,
     /// With the name of a statement, or none for a portal.
     Close(Option<Bytes>),
-    /// True for a statement, which is described in two frames. A named one comes along the first time.
+    /// True for a statement, which is described in two frames. The statement comes along if that can tell something new.
     Describe(bool, Option<Arc<Prepared>>),
     /// To the proxy's own Parse of this frame under a client's name, or to its Close.
     Supply(Bytes, Option<Bytes>),
@@ -278,9 +278,14 @@ impl Relay {
     }
 
     /// Fails the round at the start of `input`, for which there is no backend.
-    pub fn refuse(&mut self, error: Report, input: &[u8], to_client: &mut BytesMut) {
-        error.put(to_client);
+    /// If it begins a block, what follows must not run by itself, so this gives an error to end the session with.
+    pub fn refuse(&mut self, error: Report, input: &[u8], to_client: &mut BytesMut) -> Result<(), Report> {
+        if self.begins_block(input) {
+            return Err(error.with_severity("FATAL"));
+        }
+        error.with_severity("ERROR").put(to_client);
         self.flow = Flow::Refusing { has_sync: !matches!(input.first(), Some(b'Q' | b'F')) };
+        Ok(())
     }
 
     pub fn permit(&mut self, answer: Result<(), Failure>) {

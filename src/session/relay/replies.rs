@@ -83,7 +83,10 @@ impl Relay {
                 self.pop();
             }
             (b'T', Some(Awaited::Own(Own::Probe))) => drop(self.pop()),
-            (b't', _) => {
+            (b't', front) => {
+                if let Some(Awaited::Describe(_, Some(prepared))) = front {
+                    prepared.fix_parameters(body);
+                }
                 self.memory.see_types(backend::type_list(body));
                 self.transcript.pass(frame, out);
             }
@@ -305,6 +308,7 @@ impl Relay {
             (Settlement::default(), false, None, false);
         self.foreseen.clear();
         (self.vetted, self.misfit) = (0, false);
+        self.mark_resumable();
         self.memory.end_round(block == Block::None);
         self.transcript.end_round(block == Block::None);
         if block == Block::None {

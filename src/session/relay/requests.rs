@@ -150,7 +150,7 @@ impl Relay {
                     self.occupy(name, out);
                 }
                 let name = self.memory.parse(&prepared);
-                self.put_parse(&prepared, out);
+                self.put_parse(&name, &prepared.source, out);
                 self.expect(Awaited::Parse(name, prepared));
                 return Ok(Ok(false));
             }
@@ -268,7 +268,9 @@ impl Relay {
         let foreseen = self.foreseen.pop_front().filter(|prepared| !prepared.is_parsed());
         let prepared = foreseen.unwrap_or_else(|| Prepared::from_query(text, self.dialect));
         let way = self.way(&prepared.statement, true)?;
-        let (is_first, flags) = (self.awaited.is_empty(), self.effects(&prepared.statement).flags);
+        let is_first = self.awaited.is_empty();
+        let flags =
+            if self.predicted == Block::None { self.effects(&prepared.statement).flags } else { Flags::empty() };
         self.supply_for(&prepared.statement, out);
         let kind = &prepared.statement.kind;
         let is_commit = matches!(kind, Kind::Commit { .. });

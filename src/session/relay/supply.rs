@@ -37,8 +37,8 @@ impl Relay {
             return true;
         };
         let serves = |(source, made_in): &(Bytes, u64)| {
-            source.as_ptr() == wanted.source.as_ptr()
-                || !name.is_empty() && *made_in == version && wanted.fits(version) && *source == wanted.source
+            wanted.has_made(source)
+                || !name.is_empty() && *made_in == version && wanted.fits(version) && source == wanted.frame()
         };
         if self.memory.held.statements.get(name).is_some_and(serves) || !wanted.is_parsed() {
             return true;
@@ -49,8 +49,11 @@ impl Relay {
         }
         let name = Bytes::copy_from_slice(name);
         self.close(name.clone(), out);
-        self.put_parse(&wanted, out);
-        self.expect(Awaited::Supply(name.clone(), Some(wanted.source.clone())));
+        self.put_parse(&name, wanted.frame(), out);
+        self.expect(Awaited::Supply(name.clone(), Some(wanted.frame().clone())));
+        if !wanted.has_shape() {
+            wanted.set_fit(version);
+        }
         if !checks || !wanted.has_shape() || wanted.fits(version) {
             return true;
         }
@@ -98,8 +101,9 @@ impl Relay {
 
     fn close_strays(&mut self, out: &mut BytesMut) {
         let held = self.memory.held.statements.iter();
-        let strays =
-            held.filter(|(name, (source, _))| self.memory.statement(name).is_none_or(|own| own.source != source));
+        let strays = held.filter(|(name, (source, _))| {
+            self.memory.statement(name).is_none_or(|own| own.source != source && own.frame() != source)
+        });
         for name in strays.map(|(name, _)| name.clone()).collect::<Vec<_>>() {
             if !self.memory.is_aligned(&name) {
                 self.memory.held.statements.insert(name.clone(), (Bytes::new(), 0));

@@ -23,6 +23,10 @@ pub fn failing_statement(failure: &Failure) -> String {
 impl Relay {
     /// What a statement may do, with the prepared statement that it executes.
     pub(super) fn effects(&self, statement: &Statement) -> Effects {
+        // What has been vetted for a follower has none.
+        if self.away.is_some() && self.vetted > 0 {
+            return Effects::default();
+        }
         let mut effects = self.context.known.catalog.effects(statement.mentions.references());
         effects.flags |= statement.mentions.flags;
         if let Kind::Execute(name) = &statement.kind {

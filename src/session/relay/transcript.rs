@@ -9,7 +9,7 @@ use crate::wire::{HEADER_LENGTH, backend};
 /// A transaction that sends or receives more than this is not replayed.
 const LENGTH_MAX: usize = 1024 * 1024;
 /// The buffer for requests is given back between transactions if it has grown past this.
-const IDLE_CAPACITY_MAX: usize = 4096;
+const IDLE_CAPACITY_MAX: usize = 1024;
 
 /// The replies up to some point.
 #[derive(Clone, Copy, Default, PartialEq)]
