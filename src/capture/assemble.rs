@@ -76,11 +76,19 @@ pub struct Assembler {
     open: FxHashMap<u32, Transaction>,
     /// The transaction whose messages are coming, and whether they are a piece of a streamed one.
     current: Option<(u32, bool)>,
+    /// Rows of a large transaction have come since this was last cleared.
+    pub has_poured: bool,
 }
 
 impl Assembler {
     pub fn new(journal: Arc<Journal>) -> Assembler {
-        Assembler { journal, relations: FxHashMap::default(), open: FxHashMap::default(), current: None }
+        Assembler {
+            journal,
+            relations: FxHashMap::default(),
+            open: FxHashMap::default(),
+            current: None,
+            has_poured: false,
+        }
     }
 
     pub fn is_busy(&self) -> bool {
@@ -123,6 +131,7 @@ impl Assembler {
         let (xid, streamed) = self.current.ok_or(OUT_OF_PLACE)?;
         let transaction = self.open.entry(xid).or_insert_with(|| Transaction::new(self.journal.spool()));
         if streamed {
+            self.has_poured = true;
             transaction.enter(fields.u32()?);
         }
         let relation = |fields: &mut Fields| self.relations.get(&fields.u32()?).ok_or(OUT_OF_PLACE);

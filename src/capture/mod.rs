@@ -13,6 +13,7 @@ use std::time::{Duration, Instant};
 use assemble::Assembler;
 pub use assemble::Commit;
 use bytes::{Buf, BufMut};
+use futures_util::FutureExt;
 pub use sequences::Sequences;
 
 use crate::journal::Journal;
@@ -25,6 +26,10 @@ use crate::wire::{self, FRAME_LENGTH_MAX, Fields, Header, frontend};
 /// so other commits never wait behind more than one piece.
 const DECODING_MEMORY: &str = "2MB";
 const ASK_INTERVAL: Duration = Duration::from_micros(200);
+/// The sender writes each row by itself, which costs it more than making the row cost the lead.
+/// While a large transaction pours in, the stream is left unread for this long at a time, so that
+/// the rows pile up and travel in full packets.
+const BULK_REST: Duration = Duration::from_millis(10);
 /// XLogData starts with a tag, two offsets and a time.
 const DATA_HEADER_LENGTH: usize = 25;
 
@@ -39,6 +44,7 @@ pub struct Stream {
     assembler: Assembler,
     confirmed: Lsn,
     asked_at: Instant,
+    rests_until: Option<Instant>,
     /// How far the node's log had been flushed when the stream opened.
     pub opened_at: Lsn,
 }
@@ -64,6 +70,7 @@ impl Stream {
                         assembler: Assembler::new(journal.clone()),
                         confirmed: Lsn(0),
                         asked_at: Instant::now(),
+                        rests_until: None,
                         opened_at: row.parse(1)?,
                     });
                 }
@@ -100,7 +107,19 @@ impl Stream {
 
     /// Waits for more bytes.
     pub async fn fill(&mut self) -> Result<()> {
-        Ok(self.connection.socket.fill().await?)
+        let socket = &mut self.connection.socket;
+        if self.assembler.has_poured && self.rests_until.is_none() {
+            tokio::task::yield_now().await;
+            if let Some(filled) = socket.fill().now_or_never() {
+                return Ok(filled?);
+            }
+            (self.assembler.has_poured, self.rests_until) = (false, Some(Instant::now() + BULK_REST));
+        }
+        if let Some(end) = self.rests_until {
+            tokio::time::sleep_until(end.into()).await;
+            self.rests_until = None;
+        }
+        Ok(socket.fill().await?)
     }
 
     /// Waits for more bytes, and sees to it that an [`Event::Reached`] is soon among them.
