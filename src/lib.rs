@@ -9,6 +9,7 @@
 //! | [`cli`], `admin` | What operators touch |
 //! | `session` | One client |
 //! | `cluster` | Members, health, failover, and the gate that commits wait at |
+//! | [`recovery`] | Comparing nodes and mending them, in components and strategies |
 //! | `capture`, `apply` | From the lead to the journal, and from the journal to a node |
 //! | `journal` | Records and their files |
 //! | `node`, `net`, [`sandbox`] | Talking to one server, and starting throwaway ones |
@@ -24,6 +25,7 @@ mod journal;
 mod net;
 mod node;
 mod position;
+pub mod recovery;
 pub mod sandbox;
 mod session;
 mod sql;

@@ -48,6 +48,22 @@ impl FromStr for Lsn {
     }
 }
 
+impl FromStr for Position {
+    type Err = InvalidPosition;
+
+    fn from_str(text: &str) -> Result<Self, InvalidPosition> {
+        let position = text
+            .split_once('-')
+            .and_then(|(epoch, lsn)| Some(Position { epoch: epoch.parse().ok()?, lsn: lsn.parse().ok()? }));
+        position.ok_or_else(|| InvalidPosition(text.to_owned()))
+    }
+}
+
+/// Text that is not a position.
+#[derive(Debug, thiserror::Error)]
+#[error("\"{0}\" is not a position such as 3-0/16B3748")]
+pub struct InvalidPosition(String);
+
 impl fmt::Display for Lsn {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:X}/{:X}", self.0 >> 32, self.0 as u32)

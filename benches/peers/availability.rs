@@ -12,7 +12,7 @@ const ROUNDS: usize = 7;
 
 /// Has clients insert rows during `event`. Gives the longest time, in seconds, that one insert took
 /// after the instant which the event returns.
-fn longest_wait(cluster: &Cluster, event: impl FnOnce() -> Instant) -> f64 {
+pub fn longest_wait(cluster: &Cluster, writers: usize, event: impl FnOnce() -> Instant) -> f64 {
     let is_done = AtomicBool::new(false);
     let write = || {
         let mut session = cluster.connect();
@@ -26,7 +26,7 @@ fn longest_wait(cluster: &Cluster, event: impl FnOnce() -> Instant) -> f64 {
         std::iter::from_fn(|| (!is_done.load(Ordering::Relaxed)).then(&mut beat)).collect::<Vec<_>>()
     };
     std::thread::scope(|scope| {
-        let writers = [(); WRITERS].map(|()| scope.spawn(write));
+        let writers: Vec<_> = (0..writers).map(|_| scope.spawn(write)).collect();
         sleep(Duration::from_millis(700));
         let since = event();
         sleep(Duration::from_millis(300));
@@ -42,20 +42,20 @@ pub fn failover() {
     let mut waits = [const { Vec::new() }; 3];
     for _ in 0..ROUNDS {
         let lead = cluster.lead();
-        waits[0].push(longest_wait(&cluster, || lead.kill()));
+        waits[0].push(longest_wait(&cluster, WRITERS, || lead.kill()));
         lead.start();
-        cluster.heal();
+        cluster.settle();
 
         let lead = cluster.lead();
-        waits[1].push(longest_wait(&cluster, || {
+        waits[1].push(longest_wait(&cluster, WRITERS, || {
             lead.freeze();
             Instant::now()
         }));
         lead.thaw();
-        cluster.heal();
+        cluster.settle();
 
         let other = cluster.nodes.iter().find(|node| node.name() != cluster.lead().name()).unwrap();
-        waits[2].push(longest_wait(&cluster, || {
+        waits[2].push(longest_wait(&cluster, WRITERS, || {
             let since = Instant::now();
             cluster.admin("POST", &format!("/v1/nodes/{}/promote", other.name()));
             since
@@ -80,7 +80,7 @@ pub fn replay() {
             &["--client=16", "--jobs=2", "--protocol=prepared", &format!("--time={MISSED_SECONDS}")],
         );
         let started = Instant::now();
-        cluster.admin("POST", "/v1/nodes/c/activate");
+        cluster.admin("POST", "/v1/nodes/c/activate?strategy=replay");
         f64::from(MISSED_SECONDS) / started.elapsed().as_secs_f64()
     };
     println!(
@@ -99,7 +99,7 @@ pub fn lagging() {
         ["UPDATE pgbench_accounts SET abalance = abalance + 1", "CREATE INDEX ON pgbench_accounts (md5(aid::text))"]
     {
         let mut took = Duration::ZERO;
-        let wait = longest_wait(&cluster, || {
+        let wait = longest_wait(&cluster, WRITERS, || {
             let since = Instant::now();
             cluster.sql(statement);
             took = since.elapsed();

@@ -9,6 +9,7 @@ mod availability;
 mod harness;
 mod peers;
 mod reads;
+mod repair;
 mod throughput;
 
 use harness::Cluster;
@@ -25,6 +26,8 @@ const BENCHMARKS: &[(&str, fn())] = &[
     ("failover", availability::failover),
     ("replay", availability::replay),
     ("lagging", availability::lagging),
+    ("repair", repair::repair),
+    ("tenfold", repair::tenfold),
 ];
 
 fn main() {

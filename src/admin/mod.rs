@@ -19,6 +19,7 @@ use subtle::ConstantTimeEq;
 use crate::cluster::{Cluster, CommandError, NodeStatus};
 use crate::config;
 use crate::node::HOME;
+use crate::recovery::{Order, Report};
 
 type Answer<T = Value> = Result<Json<T>, CommandError>;
 type Shared = State<Arc<Cluster>>;
@@ -34,6 +35,24 @@ struct Force {
 #[serde(deny_unknown_fields)]
 struct Activation {
     strategy: Option<String>,
+    #[serde(default)]
+    force: bool,
+    #[serde(default)]
+    dry_run: bool,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Restoration {
+    host: String,
+    port: std::num::NonZeroU16,
+    until: String,
+}
+
+impl Activation {
+    fn order(self) -> Order {
+        Order { strategy: self.strategy.filter(|strategy| strategy != "auto"), force: self.force }
+    }
 }
 
 #[derive(Deserialize)]
@@ -52,6 +71,9 @@ pub fn router(cluster: Arc<Cluster>) -> anyhow::Result<Router> {
         .route("/v1/nodes/{name}/activate", post(activate))
         .route("/v1/nodes/{name}/deactivate", post(deactivate))
         .route("/v1/nodes/{name}/promote", post(promote))
+        .route("/v1/verify", post(async |State(cluster): Shared| cluster.verify().await.map(Json)))
+        .route("/v1/images", post(image))
+        .route("/v1/restore", post(restore))
         .route("/v1/names", get(names))
         .fallback(async || CommandError::NotFound("there is no such call: docs/operations.md lists them".into()))
         .layer(middleware::from_fn_with_state(cluster.clone(), authorize))
@@ -82,9 +104,16 @@ async fn nodes(State(cluster): Shared) -> Json<Vec<NodeStatus>> {
     Json(cluster.nodes())
 }
 
-async fn add(State(cluster): Shared, node: Result<Json<config::Node>, JsonRejection>) -> Answer {
-    let Json(node) = node?;
-    to_the_end(async move { cluster.add(node).await.map(activated) }).await
+async fn add(
+    State(cluster): Shared,
+    query: Result<Query<Activation>, QueryRejection>,
+    node: Result<Json<config::Node>, JsonRejection>,
+) -> Answer {
+    let (Json(node), Query(activation)) = (node?, query?);
+    if activation.dry_run {
+        return Err(CommandError::Invalid("only activate has a dry run".into()));
+    }
+    to_the_end(async move { cluster.add(node, activation.order()).await.map(activated) }).await
 }
 
 async fn remove(
@@ -101,14 +130,28 @@ async fn activate(
     Path(name): Path<String>,
     query: Result<Query<Activation>, QueryRejection>,
 ) -> Answer {
-    if let Some(strategy) = query?.0.strategy.filter(|strategy| strategy != "auto") {
-        return Err(CommandError::Invalid(format!("there is no strategy \"{strategy}\" to ask for: use auto")));
+    let Query(activation) = query?;
+    if activation.dry_run {
+        return cluster.rehearse(&name, activation.order()).await.map(|report| Json(json!(report)));
     }
-    to_the_end(async move { cluster.activate(&name).await.map(activated) }).await
+    to_the_end(async move { cluster.activate(&name, activation.order()).await.map(activated) }).await
 }
 
-fn activated(strategy: &str) -> Value {
-    json!({ "state": "active", "strategy": strategy })
+fn activated(report: Report) -> Value {
+    let mut answer = json!(report);
+    answer["state"] = "active".into();
+    answer
+}
+
+async fn image(State(cluster): Shared) -> Answer {
+    to_the_end(async move { cluster.take_image().await.map(|folder| json!({ "folder": folder })) }).await
+}
+
+async fn restore(State(cluster): Shared, body: Result<Json<Restoration>, JsonRejection>) -> Answer {
+    let Json(Restoration { host, port, until }) = body?;
+    let server = config::Node { name: "restored".into(), host, port, weight: 0 };
+    to_the_end(async move { cluster.restore(server, &until).await.map(|positions| json!({ "positions": positions })) })
+        .await
 }
 
 async fn deactivate(

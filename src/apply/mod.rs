@@ -8,17 +8,19 @@
 //! The lead has an applier too. For the records of its own tenure it writes only the name log and,
 //! now and then, its position.
 
+mod leash;
+mod loader;
 mod pipeline;
 mod plan;
 mod rows;
 mod target;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Duration;
 
 use futures_util::future::try_join_all;
+pub use leash::Leash;
+pub use loader::Loader;
 use target::{Stamp, Target};
 
 use crate::journal::record::{DatabaseChange, Heads, Record};
@@ -41,6 +43,17 @@ pub enum Error {
     /// A unique index in this database refused what the lead has committed.
     #[error("{1}")]
     Duplicate(String, node::Error),
+}
+
+impl Error {
+    /// Whether only a repair can get the node past it.
+    pub fn shows_damage(&self) -> bool {
+        match self {
+            Error::Node(error) => error.shows_damage(),
+            Error::Journal(error) => !matches!(error, journal::Error::Io(_)),
+            Error::Diverged(_) | Error::Duplicate(..) => true,
+        }
+    }
 }
 
 type Result<T, E = Error> = std::result::Result<T, E>;
@@ -68,6 +81,14 @@ pub struct Applier {
 impl Applier {
     /// Finds out where the node stands, and shuts out any earlier applier.
     pub async fn open(node: &Node, journal: &Arc<Journal>, generation: u64) -> Result<Applier> {
+        let applier = Applier::open_for_repair(node, journal, generation).await?;
+        match applier.targets.values().any(|target| target.stored.is_under_repair) {
+            true => Err(Error::Diverged("a repair has begun on it and has not finished".into())),
+            false => Ok(applier),
+        }
+    }
+
+    pub async fn open_for_repair(node: &Node, journal: &Arc<Journal>, generation: u64) -> Result<Applier> {
         let writer = format!("{:016x}", rand::random::<u64>());
         let open = async |name: String| {
             Ok::<_, Error>(Target::open(node, &name, &writer, generation).await?.map(|target| (name, target)))
@@ -114,28 +135,57 @@ impl Applier {
     }
 
     /// Waits until there is something to apply. It can be cancelled.
-    pub async fn ready(&mut self) {
-        if self.pending.is_empty() {
-            self.cursor.ready().await;
+    pub async fn ready(&mut self, leash: &Leash) {
+        match self.pending.front() {
+            Some(next) => leash.allows(next.index).await,
+            None => self.cursor.ready().await,
         }
     }
 
-    /// Applies the next batch, if there is one. `begun` is told its last index before any of it can be seen.
-    pub async fn advance(&mut self, begun: &AtomicU64) -> Result<()> {
+    /// Leaves these tables of a database alone, in place of those named before.
+    pub fn pass_over(&mut self, database: &str, tables: &BTreeSet<u32>) {
+        self.targets.get_mut(database).into_iter().for_each(|target| target.dirty.clone_from(tables));
+    }
+
+    /// Applies all records up to the one at `index`, and none after it.
+    pub async fn advance_to(&mut self, index: Index) -> Result<()> {
+        let leash = Leash::up_to(index);
+        while self.applied < index {
+            self.advance(&leash).await?;
+        }
+        Ok(())
+    }
+
+    /// What the node lacks of `heads`, among the databases that still exist.
+    pub fn shortfall(&self, heads: &Heads) -> Option<String> {
+        let now = self.journal.heads().1;
+        heads.iter().filter(|(name, _)| now.contains_key(*name)).find_map(|(name, head)| match self.targets.get(name).map(|target| target.position) {
+        None => Some(format!("it lacks the database \"{name}\"")),
+        Some(position) if position < *head => Some(format!("its database \"{name}\" is at {position}, and the journal no longer holds what leads from there to {head}")),
+        Some(_) => None,
+    })
+    }
+
+    /// Applies the next batch, if there is one that the leash allows.
+    pub async fn advance(&mut self, leash: &Leash) -> Result<()> {
         if self.pending.is_empty() {
             self.pending = self.cursor.read().await?.into();
         }
-        let Some(first) = self.pending.front().cloned() else { return Ok(()) };
+        let limit = leash.limit();
+        let Some(first) = self.pending.front().filter(|first| first.index <= limit).cloned() else { return Ok(()) };
         if self.tenure().is_some_and(|own| own != first.tenure && self.is_new(&first)) {
             self.retire().await?;
         }
         let count = if first.is_heavy() {
             1
         } else {
-            self.pending.iter().take_while(|record| !record.is_heavy() && record.tenure == first.tenure).count()
+            self.pending
+                .iter()
+                .take_while(|record| !record.is_heavy() && record.tenure == first.tenure && record.index <= limit)
+                .count()
         };
         let batch: Vec<Arc<Record>> = self.pending.drain(..count).collect();
-        begun.store(batch[count - 1].index, Ordering::SeqCst);
+        leash.begin(batch[count - 1].index);
         let mut floor = self.floor();
         if first.database_changes().next().is_some() && self.is_new(&first) {
             self.change_databases(&first).await?;
@@ -198,9 +248,7 @@ impl Applier {
     /// Creates, renames or drops databases. That cannot share a transaction with the position, so
     /// the position first shows that it has begun, and each step can be done again.
     async fn change_databases(&mut self, record: &Record) -> Result<()> {
-        while self.journal.flushed() < record.index {
-            tokio::time::sleep(Duration::from_millis(1)).await;
-        }
+        self.journal.await_flushed(record.index).await;
         self.checkpoint().await?;
         let own = self.tenure() == Some(&record.tenure);
         let existing = self.node.databases().await?;

@@ -41,9 +41,9 @@ pub struct Pipeline {
 }
 
 impl Pipeline {
-    pub async fn connect(node: &Node, database: &str) -> node::Result<Pipeline> {
+    pub async fn connect(node: &Node, database: &str, settings: &[(&str, &str)]) -> node::Result<Pipeline> {
         // A plan that is prepared while a table is small must still be good when it has grown.
-        let connection = node.connect_with(database, &[("enable_seqscan", "off")]).await?;
+        let connection = node.connect_with(database, &[&[("enable_seqscan", "off")], settings].concat()).await?;
         Ok(Pipeline {
             connection,
             expected: VecDeque::new(),

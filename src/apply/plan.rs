@@ -15,6 +15,7 @@ const NODE_TREE: &str = "pg_node_tree";
 /// What `lockstep.describe` says.
 #[derive(Deserialize)]
 struct Description {
+    oid: u32,
     guarded: bool,
     other_unique: bool,
     columns: Vec<Column>,
@@ -45,6 +46,8 @@ pub struct Column {
 
 #[derive(Clone)]
 pub struct Plan {
+    /// The table's OID on this node.
+    pub oid: u32,
     /// The table's name, quoted.
     pub relation: String,
     /// Writing runs code that a user wrote, and must happen with the owner's rights.
@@ -65,7 +68,7 @@ pub struct Plan {
 
 impl Plan {
     pub fn new(table: &Table, description: &str) -> Result<Plan> {
-        let Description { guarded, other_unique, mut columns } =
+        let Description { oid, guarded, other_unique, mut columns } =
             serde_json::from_str(description).map_err(node::Error::from)?;
         let relation = sql::qualified(&table.schema, &table.name);
         let keyed =
@@ -83,6 +86,7 @@ impl Plan {
         let raw = columns.iter().any(|column| column.raw);
         let (insert_one, update_one, delete_one) = Default::default();
         let mut plan = Plan {
+            oid,
             relation,
             guarded,
             other_unique,
@@ -135,6 +139,10 @@ impl Plan {
         let settings =
             list(self.settable(unchanged).enumerate(), |(n, column)| format!("{} = ${}", column.name, first + n));
         format!("UPDATE ONLY {} t SET {settings} WHERE {}", self.relation, self.same_key(|n, _| format!("${}", n + 1)))
+    }
+
+    pub fn takes_copy(&self) -> bool {
+        !self.guarded && !self.raw && !self.columns.is_empty()
     }
 
     pub fn copy(&self) -> String {

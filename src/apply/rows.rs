@@ -169,7 +169,7 @@ impl Run {
 
     fn insert(&self, pipeline: &mut Pipeline) -> Result<()> {
         let plan = &self.plan;
-        if plan.guarded || plan.raw || plan.columns.is_empty() {
+        if !plan.takes_copy() {
             return self.set_wise(&plan.insert_many(), false, true, pipeline);
         }
         pipeline.copy(&plan.copy(), Expect::Rows(plan.clone(), self.rows.len()), |out| {

@@ -1,6 +1,6 @@
 //! One database of one node, as something that records are applied to.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
@@ -40,12 +40,14 @@ pub struct Target {
     pub stored: Progress,
     /// Ahead of that on a lead, which passes its own records without writing.
     pub position: Position,
+    /// The OIDs of tables whose changes are passed over, since their rows are yet to be mended.
+    pub dirty: BTreeSet<u32>,
 }
 
 impl Target {
     /// Gives `None` for a database that has no Lockstep in it, or has just been dropped.
     pub async fn open(node: &Node, name: &str, writer: &str, generation: u64) -> Result<Option<Target>> {
-        let mut pipeline = match Pipeline::connect(node, name).await {
+        let mut pipeline = match Pipeline::connect(node, name, &[]).await {
             Err(error) if error.has_code(code::NO_SUCH_DATABASE) => return Ok(None),
             connected => connected?,
         };
@@ -62,6 +64,7 @@ impl Target {
             idle_checkpoints: IDLE_CHECKPOINTS_MAX,
             stored,
             position,
+            dirty: BTreeSet::new(),
         }))
     }
 
@@ -98,9 +101,16 @@ impl Target {
             return Ok(());
         }
 
-        let pipeline = self.begin(stamp).await?;
+        self.begin(stamp).await?;
+        let pipeline = self.pipeline.as_mut().expect("a transaction has begun");
         if !own {
-            let mut writer = Writer { pipeline, rows: Rows::default(), journal: stamp.journal, has_muted: false };
+            let mut writer = Writer {
+                pipeline,
+                dirty: &self.dirty,
+                rows: Rows::default(),
+                journal: stamp.journal,
+                has_muted: false,
+            };
             for record in &records {
                 writer.record(record).await?;
             }
@@ -141,7 +151,7 @@ impl Target {
         self.pipeline.take_if(Pipeline::has_ended);
         let pipeline = match &mut self.pipeline {
             Some(pipeline) => pipeline,
-            vacant => vacant.insert(Pipeline::connect(&self.node, &self.name).await?),
+            vacant => vacant.insert(Pipeline::connect(&self.node, &self.name, &[]).await?),
         };
         let (new, old) = (self.position, self.stored.position);
         let values = [
@@ -185,6 +195,7 @@ fn log_names(pipeline: &mut Pipeline, record: &Record) {
 /// Writes records' changes into one open transaction.
 struct Writer<'a> {
     pipeline: &'a mut Pipeline,
+    dirty: &'a BTreeSet<u32>,
     rows: Rows,
     journal: &'a Journal,
     has_muted: bool,
@@ -217,7 +228,8 @@ impl Writer<'_> {
                         self.operation(&record.operations[number], &mut done[number])?;
                     }
                     let void = void_until.get(&id).is_some_and(|&number| !done[number]);
-                    plans.insert(id, if void { None } else { Some(self.pipeline.plan(encoded).await?) });
+                    let plan = if void { None } else { Some(self.pipeline.plan(encoded).await?) };
+                    plans.insert(id, plan.filter(|plan| !self.dirty.contains(&plan.oid)));
                 }
                 Change::Operation(number) => {
                     self.operation(record.operations.get(number).ok_or(UNDESCRIBED)?, &mut done[number])?

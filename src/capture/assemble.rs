@@ -7,12 +7,12 @@ use base64::engine::general_purpose::STANDARD as BASE64;
 use bytes::{Bytes, BytesMut};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::copy_text::CopyText;
 use super::note::{self, Note, SequenceState, Statements};
 use crate::journal::change::{self, Change, RowChange, Table, tag};
 use crate::journal::record::{Operation, Record};
 use crate::journal::{Journal, Mark, Spool};
 use crate::position::Lsn;
+use crate::wire::copy_text::CopyText;
 use crate::wire::{Fields, Malformed};
 
 const OUT_OF_PLACE: Malformed = Malformed("a replication message out of place");
@@ -197,7 +197,7 @@ impl Relation {
         }
         let purpose = match (schema, name) {
             ("lockstep", "notes") => Purpose::Notes,
-            ("lockstep", _) => Purpose::Local,
+            ("lockstep", _) if !change::OWN_REPLICATED_TABLES.contains(&name) => Purpose::Local,
             _ => Purpose::Replicated,
         };
         let schema = if schema.is_empty() { "pg_catalog" } else { schema };

@@ -3,7 +3,7 @@
 //! A stream can be dropped at any point. What it had not confirmed comes again on the next one.
 
 mod assemble;
-mod copy_text;
+
 mod note;
 mod sequences;
 

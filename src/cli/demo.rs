@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use crate::config::Config;
 use crate::sandbox::{self, Sandbox};
 
-pub fn run() -> anyhow::Result<()> {
+pub fn run(extensions: super::Extensions) -> anyhow::Result<()> {
     // Ctrl-C while the servers start must not leave them behind.
     let interrupted = Arc::new(AtomicBool::new(false));
     for signal in [signal_hook::consts::SIGINT, signal_hook::consts::SIGTERM, signal_hook::consts::SIGHUP] {
@@ -33,7 +33,7 @@ pub fn run() -> anyhow::Result<()> {
     std::fs::write(&file, sandbox.configuration(port(6432)?, port(6480)?, &nodes, ""))?;
     let (program, pg_ctl, folder) = (std::env::current_exe()?, programs.join("pg_ctl"), servers[0].folder.clone());
     let as_owner = sandbox.owner().map_or(String::new(), |owner| format!("runuser -u {owner} -- "));
-    super::serve::run(Config::load(&file)?, move |config| {
+    super::serve::run(Config::load(&file)?, extensions, move |config| {
         println!(
             "\nLockstep is ready. Connect with:\n\n  psql postgres://postgres:{password}@{}/postgres\n",
             config.listen

@@ -2,6 +2,7 @@
 
 mod demo;
 mod nodes;
+mod recover;
 mod remote;
 mod serve;
 
@@ -14,6 +15,14 @@ use clap::{Parser, Subcommand};
 use tracing_subscriber::EnvFilter;
 
 use crate::config::Config;
+use crate::recovery::Catalogue;
+
+/// What a program that embeds the proxy can add to it.
+#[derive(Default)]
+pub struct Extensions {
+    /// Recovery components and strategies.
+    pub recovery: Catalogue,
+}
 
 #[derive(Parser)]
 #[command(version, about)]
@@ -51,8 +60,32 @@ enum Remote {
         #[arg(long)]
         json: bool,
     },
-    /// Bring a node back into service
-    Activate { node: String },
+    /// Bring a node back into service, and mend it if need be
+    Activate {
+        node: String,
+        #[command(flatten)]
+        how: recover::How,
+        /// Say what would change, and change nothing
+        #[arg(long)]
+        dry_run: bool,
+    },
+    /// Compare the rows and schemas of the active nodes. It fails if they differ
+    Verify {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Take an image of all databases, for rollback and restore
+    Image,
+    /// Rebuild an empty server as the cluster was at some moment
+    Restore {
+        /// A time with its zone, or a position
+        #[arg(long, value_name = "TIME|POSITION")]
+        until: String,
+        host: String,
+        #[arg(default_value = "5432")]
+        port: NonZeroU16,
+    },
     /// Take a node out of service, until it is activated
     Deactivate {
         node: String,
@@ -67,12 +100,14 @@ enum Remote {
         #[arg(long)]
         force: bool,
     },
-    /// Add a node that is identical to the lead, or is a base backup of a follower
+    /// Add a node that is empty, identical to the lead, or a base backup of a member
     Add {
         node: String,
         host: String,
         #[arg(default_value = "5432")]
         port: NonZeroU16,
+        #[command(flatten)]
+        how: recover::How,
     },
     /// Take a node out of the cluster
     Remove {
@@ -99,6 +134,11 @@ enum Remote {
 
 /// Runs the command that the process was started with.
 pub fn main() -> ExitCode {
+    main_with(Extensions::default())
+}
+
+/// The same, for a program that adds to the proxy.
+pub fn main_with(extensions: Extensions) -> ExitCode {
     let Arguments { config: file, command } = Arguments::parse();
     let filter = EnvFilter::try_from_env("LOCKSTEP_LOG").unwrap_or_else(|_| EnvFilter::new("info"));
     tracing_subscriber::fmt()
@@ -109,8 +149,8 @@ pub fn main() -> ExitCode {
         .init();
     let config = || anyhow::Ok(Config::load(&file)?);
     let outcome = match command {
-        Command::Serve => config().and_then(|config| serve::run(config, |_| {})),
-        Command::Demo => demo::run(),
+        Command::Serve => config().and_then(|config| serve::run(config, extensions, |_| {})),
+        Command::Demo => demo::run(extensions),
         Command::Check => config().and_then(|config| nodes::check(&config)),
         Command::Uninstall { nodes } => config().and_then(|config| nodes::uninstall(&config, &nodes)),
         Command::Remote(command) => config().and_then(|config| remote::run(&config, command)),

@@ -6,7 +6,7 @@ use anyhow::{bail, ensure};
 use comfy_table::{Table, presets};
 use serde_json::{Value, json};
 
-use super::Remote;
+use super::{Remote, recover};
 use crate::admin::client::Client;
 use crate::cluster::NodeStatus;
 use crate::config::{self, Config};
@@ -21,7 +21,26 @@ pub fn run(config: &Config, command: Remote) -> anyhow::Result<()> {
     let text = match command {
         Remote::Status { json: true } => client.get::<Value>("/v1/nodes", &[])?.to_string(),
         Remote::Status { json: false } => status(client.get("/v1/nodes", &[])?),
-        Remote::Activate { node } => format!("{node} is active, by {}", cell(&act(&node, "activate")?["strategy"])),
+        Remote::Activate { node, how, dry_run } => recover::activate(
+            &client,
+            &node,
+            &format!("{}/activate?dry_run={dry_run}&", path(&node)?),
+            &how,
+            &Value::Null,
+        )?,
+        Remote::Verify { json } => return recover::verify(&client, json),
+        Remote::Image => format!("the image is in {}", cell(&client.post("/v1/images", &Value::Null)?["folder"])),
+        Remote::Restore { until, host, port } => {
+            let answer = client.post("/v1/restore", &json!({ "host": host, "port": port, "until": until }))?;
+            table(
+                ["database", "position"],
+                answer["positions"]
+                    .as_object()
+                    .into_iter()
+                    .flatten()
+                    .map(|(name, position)| [cell(&json!(name)), cell(position)]),
+            )
+        }
         Remote::Deactivate { node, force } => {
             act(&node, &format!("deactivate?force={force}")).map(|_| format!("{node} is inactive"))?
         }
@@ -29,9 +48,9 @@ pub fn run(config: &Config, command: Remote) -> anyhow::Result<()> {
             Value::String(loss) => format!("{node} leads. That loses {loss}"),
             _ => format!("{node} leads"),
         },
-        Remote::Add { node, host, port } => client
-            .post("/v1/nodes", &json!({ "name": node, "host": host, "port": port }))
-            .map(|_| format!("{node} is active"))?,
+        Remote::Add { node, host, port, how } => {
+            recover::activate(&client, &node, "/v1/nodes?", &how, &json!({ "name": node, "host": host, "port": port }))?
+        }
         Remote::Remove { node, force } => {
             client.delete(&format!("{}?force={force}", path(&node)?)).map(|_| format!("{node} is removed"))?
         }
@@ -56,7 +75,14 @@ pub fn run(config: &Config, command: Remote) -> anyhow::Result<()> {
 
 fn status(nodes: Vec<NodeStatus>) -> String {
     let rows = nodes.into_iter().map(|node| {
-        let state = format!("{}{}", node.state, if node.lead { ", lead" } else { "" });
+        let state = match (node.lead, &node.progress) {
+            (true, _) => format!("{}, lead", node.state),
+            (_, Some(report)) => format!(
+                "{} by {}, {} of {} tables",
+                node.state, report.strategy, report.tables_done, report.tables_total
+            ),
+            _ => node.state.to_string(),
+        };
         [node.name, format!("{}:{}", node.host, node.port), state, cell(&json!(node.behind)), cell(&json!(node.reason))]
     });
     table(["node", "address", "state", "behind", "reason"], rows)
@@ -71,7 +97,7 @@ fn comparison(left: &[Value], right: &[Value]) -> anyhow::Result<String> {
 }
 
 /// A value for the terminal. Names come from users, so control characters are spelt out.
-fn cell(value: &Value) -> String {
+pub fn cell(value: &Value) -> String {
     match value {
         Value::Null => String::new(),
         Value::String(text) => text
@@ -82,7 +108,7 @@ fn cell(value: &Value) -> String {
     }
 }
 
-fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
+pub fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
     let mut table = Table::new();
     table.load_style(presets::NOTHING).set_header(header.map(str::to_uppercase)).add_rows(rows);
     table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));

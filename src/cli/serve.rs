@@ -9,13 +9,18 @@ use tokio::net::TcpListener;
 use tokio::runtime::Builder;
 use tokio::signal::unix::{SignalKind, signal};
 
+use super::Extensions;
 use crate::admin;
 use crate::cluster::Cluster;
 use crate::config::Config;
 use crate::session::Server;
 
 /// `on_ready` is called once there is a lead.
-pub fn run(config: Config, on_ready: impl FnOnce(&Config) + Send + 'static) -> anyhow::Result<()> {
+pub fn run(
+    config: Config,
+    extensions: Extensions,
+    on_ready: impl FnOnce(&Config) + Send + 'static,
+) -> anyhow::Result<()> {
     // A task that has panicked may have left a promise unkept. A restart keeps them all.
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
@@ -28,15 +33,19 @@ pub fn run(config: Config, on_ready: impl FnOnce(&Config) + Send + 'static) -> a
     );
     let mut builder = if threads == 1 { Builder::new_current_thread() } else { Builder::new_multi_thread() };
     let runtime = builder.worker_threads(threads).enable_all().build()?;
-    let outcome = runtime.block_on(runtime.spawn(serve(config, on_ready)))?;
+    let outcome = runtime.block_on(runtime.spawn(serve(config, extensions, on_ready)))?;
     runtime.shutdown_timeout(Duration::from_secs(1));
     outcome
 }
 
-async fn serve(config: Config, on_ready: impl FnOnce(&Config) + Send + 'static) -> anyhow::Result<()> {
+async fn serve(
+    config: Config,
+    extensions: Extensions,
+    on_ready: impl FnOnce(&Config) + Send + 'static,
+) -> anyhow::Result<()> {
     let (mut terminate, mut interrupt, mut hangup) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?, signal(SignalKind::hangup())?);
-    let (cluster, running) = Cluster::open(config)?;
+    let (cluster, running) = Cluster::open(config, extensions.recovery)?;
     // It installs the recorder that the server takes its counters from.
     let router = admin::router(cluster.clone())?;
     let server = Server::new(cluster.clone())?;

@@ -8,6 +8,7 @@
 //! | Empty | Some have a list | The newest list holds, once every node that could have a newer one has answered |
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, bail};
@@ -18,11 +19,13 @@ use super::commands::CommandError;
 use super::election::{self, Request};
 use super::health::{self, Hold};
 use super::members::{Members, State};
+use super::source::Founding;
 use super::{Cluster, store};
 use crate::journal::record::Heads;
 use crate::node::progress::Progress;
-use crate::node::{self, HOME, Lazy, Node, fingerprint, install, requirements, slots};
+use crate::node::{self, HOME, Lazy, Node, install, requirements, slots};
 use crate::position::{Lsn, Position};
+use crate::recovery::{Catalogue, Job, Site};
 
 const SURVEY_INTERVAL: Duration = Duration::from_millis(500);
 /// With a list of its own, the proxy waits no longer than this for nodes that are silent.
@@ -188,6 +191,7 @@ async fn found(cluster: &Cluster, name: &str, compare: bool) -> anyhow::Result<(
         for database in &databases {
             let mut connection = lead.connect(database).await?;
             install::install(&mut connection).await?;
+            connection.script("SELECT lockstep.untame(); UPDATE lockstep.progress SET repair = ''").await?;
             Progress {
                 position,
                 journal: cluster.commits.journal.id.clone(),
@@ -211,7 +215,7 @@ async fn found(cluster: &Cluster, name: &str, compare: bool) -> anyhow::Result<(
     for (node, outcome) in others.iter().zip(join_all(others.iter().map(|node| adopt(cluster, &lead, node))).await) {
         match outcome {
             Ok(()) => members.set(node.name(), State::Active, None),
-            Err(error) => members.fail(node.name(), &error.to_string()),
+            Err(error) => members.fail(node.name(), &format!("{error:#}")),
         }
     }
     // The nodes come first: a list in the folder alone would make strangers of them after a crash.
@@ -222,34 +226,12 @@ async fn found(cluster: &Cluster, name: &str, compare: bool) -> anyhow::Result<(
     Ok(())
 }
 
-/// Makes a node part of the journal's history, if it is identical to the lead. Nothing may commit
-/// meanwhile. A node that differs is left untouched.
-pub(super) async fn adopt(cluster: &Cluster, lead: &Node, node: &Node) -> node::Result<()> {
+/// Makes a node part of the new history, if it is identical to the lead. One that differs is left untouched.
+async fn adopt(cluster: &Cluster, lead: &Node, node: &Node) -> anyhow::Result<()> {
     requirements::require(node).await?;
-    let mut hold = Hold::require(node).await?;
-    if let Some(difference) = fingerprint::difference(lead, node).await? {
-        return Err(node::Error::Unfit(format!("it differs from node {} {difference}", lead.name())));
-    }
-    slots::drop_all(&mut hold.connection).await?;
-    let journal = &cluster.commits.journal;
-    let (floor, heads) = journal.heads();
-    for (database, position) in heads {
-        let (mut source, mut target) = (lead.connect(&database).await?, node.connect(&database).await?);
-        install::install(&mut target).await?;
-        let names = source.row("SELECT coalesce(json_agg(n), '[]') FROM lockstep.names n", &[]).await?;
-        target.script("TRUNCATE lockstep.names, lockstep.members").await?;
-        target
-            .query(
-                "INSERT INTO lockstep.names SELECT * FROM json_populate_recordset(NULL::lockstep.names, $1)",
-                &[names.text(0)],
-            )
-            .await?;
-        Progress { position, journal: journal.id.clone(), floor, ..Progress::default() }.write(&mut target).await?;
-    }
-    // A client's key opens a node only if the role's salt is the same there.
-    let verifiers =
-        lead.connect(HOME).await?.row("SELECT json_object_agg(rolname, rolpassword) FROM pg_authid", &[]).await?;
-    let copy =
-        "UPDATE pg_authid SET rolpassword = $1::json->>rolname WHERE rolpassword IS DISTINCT FROM $1::json->>rolname";
-    hold.connection.query(copy, &[verifiers.text(0)]).await.map(drop)
+    let _hold = Hold::require(node).await?;
+    let (config, journal) = (cluster.config.clone(), cluster.commits.journal.clone());
+    let source = Box::new(Founding { node: lead.clone(), journal: journal.clone() });
+    let site = Arc::new(Site { config, journal, catalogue: Catalogue::default(), source });
+    site.catalogue.strategy("passive", &Default::default())?.recover(&Job::new(&site, node.clone(), false, false)).await
 }

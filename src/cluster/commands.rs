@@ -2,19 +2,18 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
 
-use futures_util::future::try_join_all;
 use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 
 use super::election::Request;
 use super::health;
-use super::members::{Member, Standing, State};
-use super::{Cluster, bootstrap, store};
+use super::members::{Member, Members, Seal, Standing, State};
+use super::{Cluster, repairs};
 use crate::config;
 use crate::node::progress::Progress;
-use crate::node::{self, HOME, Lazy, Node};
+use crate::node::{self, Node};
+use crate::recovery::{Order, Report};
 
 #[derive(Debug, thiserror::Error)]
 pub enum CommandError {
@@ -41,6 +40,11 @@ pub struct NodeStatus {
     /// How many of the journal's records it lacks, while it is being fed.
     pub behind: Option<u64>,
     pub reason: Option<String>,
+    pub weight: u16,
+    /// Its open transactions.
+    pub load: usize,
+    /// How far its recovery has come, while one runs.
+    pub progress: Option<Report>,
 }
 
 impl Cluster {
@@ -60,11 +64,14 @@ impl Cluster {
                 .attendance(member.name())
                 .map(|_| last.saturating_sub(self.commits.gate(|gate| gate.applied_by(member.name())))),
             reason: waiting.clone().or(member.reason.clone()),
+            weight: member.address.weight,
+            load: self.roster.attendance(member.name()).map_or(0, |attendance| attendance.host.load()),
+            progress: self.repairs.progress(member.name()),
         };
         members.nodes.iter().map(status).collect()
     }
 
-    fn member(&self, name: &str) -> Result<Member> {
+    pub(super) fn member(&self, name: &str) -> Result<Member> {
         let members = self.roster.current();
         let names = || members.nodes.iter().map(Member::name).collect::<Vec<_>>().join(", ");
         members
@@ -73,7 +80,7 @@ impl Cluster {
             .ok_or_else(|| CommandError::NotFound(format!("there is no node \"{name}\": the nodes are {}", names())))
     }
 
-    async fn require_lead(&self) -> Result<Arc<super::Lead>> {
+    pub(super) async fn require_lead(&self) -> Result<Arc<super::Lead>> {
         let lead = self.lead(self.config.timeouts.node).await;
         lead.ok_or_else(|| {
             CommandError::Conflict(
@@ -108,68 +115,61 @@ impl Cluster {
         if let Some(attendance) = self.roster.attendance(name) {
             attendance.host.drain(self.config.timeouts.drain).await;
         }
-        let deactivated = self
-            .roster
-            .change(|members| {
-                (members.lead != name)
-                    .then(|| members.set(name, State::Inactive, Some("an admin deactivated it".into())))
-            })
-            .await;
-        deactivated
-            .ok_or_else(|| CommandError::Conflict(format!("node {name} has just taken over as the lead: try again")))?;
-        while self.roster.attendances.lock().contains_key(name) {
-            tokio::time::sleep(Duration::from_millis(2)).await;
+        let seal = member.seal.clone().or(Some(Seal::Broken));
+        self.stand_down(name, Some("an admin deactivated it".into()), seal).await?;
+        if (member.state.is_serving() || member.state == State::Syncing && member.reason.is_none())
+            && member.seal.is_none()
+            && let Ok(seal) =
+                health::within(self.config.timeouts.node, repairs::seal(&self.node(&member.address))).await
+        {
+            self.roster.change(|members| members.set_seal(name, Some(seal))).await;
         }
         Ok(())
     }
 
-    /// Brings a node back, and says how: by `replay` of the journal, or as `passive`, which admits a
-    /// node that is identical to the lead as it is.
-    pub async fn activate(&self, name: &str) -> Result<&'static str> {
-        let _alone = self.commanding.lock().await;
-        self.bring_in(name).await
-    }
-
-    async fn bring_in(&self, name: &str) -> Result<&'static str> {
-        let member = self.member(name)?;
-        let lead = self.require_lead().await?;
-        let node = self.node(&member.address);
-        let refusal = |reason: &str| CommandError::Conflict(format!("node {name} cannot be activated: {reason}"));
-        let list =
-            health::within(self.config.timeouts.node, async { store::fetch(&mut node.connect(HOME).await?).await })
-                .await;
-        let is_stranger = list.is_ok_and(|list| list.is_none_or(|list| list.cluster != self.roster.current().cluster));
-        if is_stranger {
-            self.roster.change(|members| members.set(name, State::Inactive, None)).await;
-            if let Err(error) = self.adopt(&lead, &node).await {
-                self.roster.change(|members| members.set(name, State::Failed, Some(error.to_string()))).await;
-                return Err(refusal(&error.to_string()));
-            }
-        }
-        self.roster
-            .change(|members| {
-                (members.state(name) == Some(State::Inactive)).then(|| members.set(name, State::Syncing, None))
+    /// Makes a node inactive, and waits until nothing is being done to it.
+    async fn stand_down(&self, name: &str, reason: Option<String>, seal: Option<Seal>) -> Result<()> {
+        let deactivate = |members: &mut Members| {
+            (members.lead != name).then(|| {
+                members.set(name, State::Inactive, reason);
+                members.set_seal(name, seal);
             })
-            .await;
-        self.await_active(name).await.map_err(|reason| refusal(&reason))?;
-        Ok(if is_stranger { "passive" } else { "replay" })
+        };
+        let taken_over = || CommandError::Conflict(format!("node {name} has just taken over as the lead: try again"));
+        self.roster.change(deactivate).await.ok_or_else(taken_over)?;
+        let _ = self.tended.subscribe().wait_for(|tended| !tended.contains(name)).await;
+        drop(self.repairs.take_order(name));
+        Ok(())
     }
 
-    /// Compares a node with the lead while no transaction runs.
-    async fn adopt(&self, lead: &super::Lead, node: &Node) -> node::Result<()> {
-        let pause = lead.pause(self.config.timeouts.drain).await;
-        if !pause.drained {
-            return Err(node::Error::Unfit(
-                "it has to be compared with the lead while no transaction is open, and one stayed open".into(),
-            ));
+    /// Brings a node back, and says what that took. Deactivating the node meanwhile cancels it.
+    pub async fn activate(&self, name: &str, order: Order) -> Result<Report> {
+        self.check_order(&order)?;
+        let alone = self.commanding.lock().await;
+        self.require_lead().await?;
+        match self.member(name)? {
+            member if member.state.is_serving() && order.strategy.is_none() => {
+                drop(alone);
+                return self
+                    .finish_activation(name, Ok(Report { strategy: "replay".into(), ..Report::default() }))
+                    .await;
+            }
+            member if member.state.is_serving() => self.take_out(name, false).await?,
+            member => self.stand_down(name, member.reason, member.seal).await?,
         }
-        try_join_all(lead.all_databases().iter().map(|database| database.sweep(database.horizon()))).await?;
-        let last = self.commits.journal.last();
-        bootstrap::adopt(self, &lead.node, node).await?;
-        if lead.is_lost() || self.commits.journal.last() != last {
-            return Err(node::Error::Unfit("the lead changed while they were compared".into()));
-        }
-        store::send(&Lazy::new(node, HOME), &self.roster.current()).await
+        let answer = self.repairs.order(name, order);
+        self.roster.change(|members| members.set(name, State::Syncing, None)).await;
+        self.retry.notify_waiters();
+        drop(alone);
+        self.finish_activation(name, answer.await.unwrap_or_else(|_| Err("an admin has cancelled that".into()))).await
+    }
+
+    async fn finish_activation(&self, name: &str, outcome: Result<Report, String>) -> Result<Report> {
+        let outcome = match outcome {
+            Ok(report) => self.await_active(name).await.map(|()| report),
+            failure => failure,
+        };
+        outcome.map_err(|reason| CommandError::Conflict(format!("node {name} cannot be activated: {reason}")))
     }
 
     /// Waits until a node is active, or has failed in an attempt that began after this call.
@@ -182,6 +182,7 @@ impl Cluster {
             let member = members.borrow_and_update().get(name).cloned().ok_or("it was removed")?;
             match member.state {
                 State::Active => return Ok(()),
+                State::Inactive => return Err("an admin has deactivated it".into()),
                 State::Failed if count(&attempts.borrow_and_update()) >= before + 2 => {
                     return Err(member.reason.unwrap_or_default());
                 }
@@ -232,6 +233,9 @@ impl Cluster {
         let mut losses = Vec::new();
         for (database, head) in &heads {
             let progress = if existing.contains(database) { Progress::read(node, database).await? } else { None };
+            if progress.as_ref().is_some_and(|progress| progress.is_under_repair) {
+                losses.push("whatever its unfinished repair has not put back".into());
+            }
             match progress.map(|progress| progress.position) {
                 Some(position) if position >= *head => {}
                 Some(position) => {
@@ -267,21 +271,20 @@ impl Cluster {
     }
 
     /// Makes a server a member, and activates it. If it cannot be activated, it is not added.
-    pub async fn add(&self, address: config::Node) -> Result<&'static str> {
-        let _alone = self.commanding.lock().await;
+    pub async fn add(&self, address: config::Node, order: Order) -> Result<Report> {
+        self.check_order(&order)?;
+        let alone = self.commanding.lock().await;
         address.validate().map_err(CommandError::Invalid)?;
         self.require_lead().await?;
-        let same = |member: &Member| {
-            member.name() == address.name
-                || (&member.address.host, member.address.port) == (&address.host, address.port)
-        };
+        let same = |member: &Member| member.name() == address.name || member.address.is_at(&address);
         if let Some(member) = self.roster.current().nodes.iter().find(|member| same(member)) {
             return Err(CommandError::Conflict(format!("node {} already has that name or address", member.name())));
         }
         let member = Member { state: State::Inactive, added: true, ..Member::failed(&address, "it is being added") };
         self.roster.change(|members| members.add(member)).await;
-        let outcome = self.bring_in(&address.name).await;
-        if outcome.is_err() {
+        drop(alone);
+        let outcome = self.activate(&address.name, order).await;
+        if outcome.is_err() && self.stand_down(&address.name, None, None).await.is_ok() {
             self.forget(&address.name).await;
         }
         outcome

@@ -20,6 +20,7 @@ use crate::journal::Blockage;
 use crate::node::catalog;
 use crate::node::{self, Lazy, Node, slots};
 
+use crate::position::Index;
 use crate::wire::backend::code;
 
 /// A reader waits this long for the commits under way before it takes a fence instead.
@@ -61,7 +62,8 @@ pub struct Database {
 #[derive(Default)]
 struct Flights {
     next: u64,
-    since: BTreeMap<u64, Instant>,
+    /// When each began, and how far the journal was flushed then.
+    since: BTreeMap<u64, (Instant, Index)>,
 }
 
 /// Keeps a database's stream open.
@@ -181,9 +183,15 @@ impl Database {
         let mut flights = self.flights.lock();
         let number = flights.next;
         flights.next += 1;
-        flights.since.insert(number, Instant::now());
+        flights.since.insert(number, (Instant::now(), self.commits.flushed()));
         self.flight_count.fetch_add(1, Ordering::SeqCst);
         Flight { database: self.clone(), number }
+    }
+
+    /// A snapshot that is taken from now on shows all of this database's records up to here.
+    pub(super) fn visible_up_to(&self) -> Index {
+        let last = self.commits.journal.last();
+        self.flights.lock().since.first_key_value().map_or(last, |(_, &(_, index))| index)
     }
 
     /// Whether any commit is under way, which a reader could have seen.
@@ -205,7 +213,7 @@ impl Database {
                 .since
                 .first_key_value()
                 .filter(|&(&number, _)| number < newest)
-                .map(|(_, &since)| since);
+                .map(|(_, &(since, _))| since);
             let Some(since) = oldest else { return Ok(()) };
             if since.elapsed() >= FLIGHT_PATIENCE || timeout_at(since + FLIGHT_PATIENCE, landed).await.is_err() {
                 let arrival = self.fence().await?;

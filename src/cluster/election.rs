@@ -46,6 +46,7 @@ pub async fn run(cluster: &Arc<Cluster>, mut requests: mpsc::Receiver<Request>) 
             request = keep_a_lead(cluster, &mut requests) => Some(request),
         };
         cluster.roster.attendances.lock().clear();
+        cluster.tended.send_replace(Default::default());
         cluster.hosts.all().iter().for_each(|host| cluster.hosts.remove(host));
     }
 }
@@ -212,7 +213,7 @@ async fn resume(cluster: &Cluster, lead: &Arc<Lead>) -> node::Result<()> {
 
 impl Cluster {
     /// Takes a node out for something that its own tender has not seen.
-    fn fail_attendance(&self, name: &str, reason: &str) {
+    pub(super) fn fail_attendance(&self, name: &str, reason: &str) {
         if let Some(attendance) = self.roster.attendance(name) {
             attendance.fail(reason);
         }

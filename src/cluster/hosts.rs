@@ -16,6 +16,7 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::balance::{self, Candidate};
+use crate::apply::Leash;
 use crate::config::{Balancer, Config};
 use crate::node::pool::Pool;
 use crate::node::{self, Lazy, Node};
@@ -45,8 +46,7 @@ pub struct Host {
     pub(super) is_reader: AtomicBool,
     pub(super) leads: AtomicBool,
     pub(super) applied: watch::Sender<Index>,
-    /// No record after this one can be seen on it.
-    pub(super) begun: AtomicU64,
+    pub(super) leash: Leash,
     /// A read has waited in vain for it to get past this index.
     stalled_at: AtomicU64,
     is_draining: AtomicBool,
@@ -79,7 +79,7 @@ impl Host {
             is_reader: AtomicBool::new(false),
             leads: AtomicBool::new(false),
             applied: watch::Sender::new(0),
-            begun: AtomicU64::new(0),
+            leash: Leash::up_to(Index::MAX),
             stalled_at: AtomicU64::new(Index::MAX),
             is_draining: AtomicBool::new(false),
             load: AtomicUsize::new(0),
@@ -97,17 +97,20 @@ impl Host {
 
     /// The last record that a read here may have seen.
     pub fn shown(&self) -> Index {
-        self.begun.load(Ordering::SeqCst)
+        self.leash.begun()
     }
 
     pub fn has_reached(&self, index: Index) -> bool {
         *self.applied.borrow() >= index
     }
 
+    pub(super) async fn await_applied(&self, index: Index) {
+        let _ = self.applied.subscribe().wait_for(|&applied| applied >= index).await;
+    }
+
     /// Waits briefly until it has applied the record at `index`, and says whether it has.
     pub async fn reaches(&self, index: Index) -> bool {
-        let mut applied = self.applied.subscribe();
-        let has_reached = timeout(CATCH_UP_PATIENCE, applied.wait_for(|&applied| applied >= index)).await.is_ok();
+        let has_reached = timeout(CATCH_UP_PATIENCE, self.await_applied(index)).await.is_ok();
         if !has_reached {
             self.stalled_at.store(*self.applied.borrow(), Ordering::Relaxed);
         }

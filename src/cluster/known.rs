@@ -83,7 +83,7 @@ impl Known {
 
     async fn load(self: Arc<Self>, translation: Arc<Translation>, database: Arc<Database>, host: Arc<Host>) {
         let last = database.commits.journal.last();
-        let _ = host.applied.subscribe().wait_for(|&applied| applied >= last).await;
+        host.await_applied(last).await;
         while self.is_current() {
             match Oids::load(&database.node, &host.pool.node, &database.name).await {
                 Ok(oids) => return drop(translation.oids.set(Arc::new(oids))),

@@ -39,6 +39,20 @@ pub struct Member {
     pub added: bool,
     /// It has been part of the cluster at some time.
     pub joined: bool,
+    /// Set while its rows cannot be taken on trust.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub seal: Option<Seal>,
+}
+
+/// What is known of a node that has been out of the proxy's hands.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Seal {
+    /// Nothing else has written to it while this is its next transaction id.
+    Intact(String),
+    Broken,
+    /// It has been seen to differ from the lead, and may be the one that is right.
+    Drifted,
 }
 
 /// One node's unbroken time as the lead. It spans an epoch for each of that node's restarts.
@@ -96,6 +110,7 @@ impl Member {
             reason: Some(reason.into()),
             added: false,
             joined: false,
+            seal: None,
         }
     }
 
@@ -138,8 +153,19 @@ impl Members {
     pub fn set(&mut self, name: &str, state: State, reason: Option<String>) {
         if let Some(member) = self.nodes.iter_mut().find(|member| member.name() == name) {
             (member.state, member.reason) = (state, reason);
-            member.joined |= state.is_serving() || state == State::Syncing;
+            member.joined |= state.is_serving();
         }
+    }
+
+    pub fn set_seal(&mut self, name: &str, seal: Option<Seal>) {
+        self.nodes.iter_mut().filter(|member| member.name() == name).for_each(|member| member.seal.clone_from(&seal));
+    }
+
+    /// Shows that a node is being mended, beside the reason for which it had failed.
+    pub fn begin_repair(&mut self, name: &str) {
+        let reason =
+            self.get(name).filter(|member| member.state == State::Failed).and_then(|member| member.reason.clone());
+        self.set(name, State::Syncing, reason);
     }
 
     /// Takes a node out, unless an admin already has.
@@ -170,6 +196,7 @@ impl Members {
             self.set(&old, State::Syncing, None);
         }
         self.set(name, State::Active, None);
+        self.set_seal(name, None);
         (self.epoch, self.tenure) = (tenure.first_epoch, tenure);
     }
 

@@ -4,7 +4,6 @@
 //! lead (`election`), and one for each of the lead's databases fills the journal (`feed`). They
 //! meet in the member list, which only `Roster::change` alters.
 
-mod audit;
 mod balance;
 mod bootstrap;
 mod commands;
@@ -21,13 +20,16 @@ mod lead;
 mod logins;
 mod members;
 mod pace;
+mod repairs;
 mod roster;
 #[cfg(test)]
 mod simulation;
+mod source;
 mod store;
 mod tend;
+mod verification;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -42,10 +44,12 @@ use members::Standing;
 pub use members::State;
 use roster::Roster;
 use tokio::sync::{Mutex, Notify, mpsc, watch};
+pub use verification::Verdict;
 
 use crate::config::{self, Config};
 use crate::journal::Journal;
 use crate::node::{Access, Node};
+use crate::recovery::{Catalogue, Service, Site};
 use crate::sql::statement::Failure;
 use crate::wire::backend::code;
 
@@ -58,6 +62,10 @@ pub struct Cluster {
     pub hosts: Arc<Hosts>,
     access: Arc<Access>,
     roster: Arc<Roster>,
+    site: Arc<Site>,
+    repairs: repairs::Repairs,
+    /// The nodes that their tenders are doing something to.
+    tended: watch::Sender<BTreeSet<String>>,
     lead: watch::Sender<Option<Arc<Lead>>>,
     standings: watch::Sender<BTreeMap<String, Standing>>,
     requests: mpsc::Sender<election::Request>,
@@ -73,14 +81,27 @@ pub struct Cluster {
 
 impl Cluster {
     /// Opens the data folder. The future runs the cluster, and ends only if it cannot go on.
-    pub fn open(config: Config) -> anyhow::Result<(Arc<Cluster>, impl Future<Output = anyhow::Error>)> {
+    pub fn open(
+        config: Config,
+        catalogue: Catalogue,
+    ) -> anyhow::Result<(Arc<Cluster>, impl Future<Output = anyhow::Error>)> {
+        config.recovery.strategies.keys().try_for_each(|name| catalogue.strategy(name, &config.recovery).map(drop))?;
         let folder = store::Folder::lock(&config.data_dir)?;
         let journal = Arc::new(Journal::open(&config.data_dir.join("journal"), config.journal.max_size())?);
         let commits = Commits::start(journal, &config);
         let roster = Roster::open(folder, &config, commits.clone())?;
         let (requests, inbox) = mpsc::channel(1);
-        let cluster = Arc::new(Cluster {
-            access: Access::new(&config)?,
+        let access = Access::new(&config)?;
+        let cluster = Arc::new_cyclic(|cluster| Cluster {
+            access,
+            site: Arc::new(Site {
+                config: config.clone(),
+                journal: commits.journal.clone(),
+                catalogue,
+                source: Box::new(source::Serving(cluster.clone())),
+            }),
+            repairs: repairs::Repairs::default(),
+            tended: watch::Sender::default(),
             config,
             commits,
             hosts: Arc::default(),
@@ -95,10 +116,17 @@ impl Cluster {
         });
         let running = cluster.clone();
         let run = async move {
+            let service = Service { site: running.site.clone() };
+            let back_up = async {
+                service.run().await;
+                std::future::pending().await
+            };
             tokio::select! {
                 error = election::run(&running, inbox) => error,
                 never = running.let_followers_lag() => never,
                 never = running.maintain_journal() => never,
+                never = running.verify_forever(), if running.config.verify.enabled => never,
+                never = back_up => never,
             }
         };
         Ok((cluster, run))

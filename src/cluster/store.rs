@@ -39,7 +39,7 @@ impl Folder {
     pub fn load(&self) -> anyhow::Result<Option<Members>> {
         let (mut lists, mut damage) = (Vec::new(), None);
         for path in FILES.map(|name| self.path.join(name)).into_iter().filter(|path| path.exists()) {
-            match read(&path) {
+            match block::read_whole::<Members>(&path, MAGIC) {
                 Ok(members) => lists.push(members),
                 Err(error @ journal::Error::Damaged { .. }) => damage = Some(error),
                 Err(error) => return Err(error.into()),
@@ -56,27 +56,17 @@ impl Folder {
         let mut text = serde_json::to_vec_pretty(members)?;
         text.resize(text.len().max(FILE_LENGTH_MIN), b'\n');
         for path in FILES.map(|name| self.path.join(name)) {
-            let is_new = !path.exists();
-            let written = if is_new { path.with_extension("new") } else { path.clone() };
-            let file = if is_new { block::create(&written) } else { File::options().write(true).open(&written) }?;
-            block::write_preamble(&file, MAGIC)?;
-            block::write(&file, block::PREAMBLE_LENGTH, &text)?;
-            file.sync_data()?;
-            if is_new {
-                fs::rename(written, path)?;
-                block::sync_folder(&self.path)?;
+            if path.exists() {
+                let file = File::options().write(true).open(&path)?;
+                block::write(&file, block::PREAMBLE_LENGTH, &text)?;
+                block::write_preamble(&file, MAGIC)?;
+                file.sync_data()?;
+            } else {
+                block::write_whole(&path, MAGIC, &text)?;
             }
         }
         Ok(())
     }
-}
-
-fn read(path: &Path) -> Result<Members, journal::Error> {
-    let file = File::open(path)?;
-    block::check_preamble(&file, MAGIC, path)?;
-    let text = block::read(&file, &mut { block::PREAMBLE_LENGTH }, file.metadata()?.len())?;
-    text.and_then(|text| serde_json::from_slice(&text).ok())
-        .ok_or(journal::Error::Damaged { file: path.into(), offset: block::PREAMBLE_LENGTH })
 }
 
 /// The list on a node, if it has one.

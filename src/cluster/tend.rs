@@ -15,11 +15,12 @@ use tokio_util::sync::CancellationToken;
 use super::health::{self, Hold};
 use super::hosts::Host;
 use super::members::{Members, Standing, State};
-use super::{Cluster, audit, lead, store};
+use super::{Cluster, lead, store};
 use crate::apply::{Applier, Error};
 use crate::journal::record::Heads;
 use crate::node::{self, HOME, Lazy, Node, indexes, requirements, slots};
 use crate::position::Index;
+use crate::recovery;
 use crate::wire::backend::code;
 
 const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(1);
@@ -27,8 +28,12 @@ const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(1);
 /// less and less often, up to the maximum.
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
 const RETRY_PAUSE_MAX: Duration = Duration::from_secs(5);
+/// The same for a node whose repair fails.
+const REPAIR_PAUSE_MAX: Duration = Duration::from_secs(600);
 /// An applier whose connection was ended is replaced this many times in a row.
 const RECONNECTS_MAX: u32 = 3;
+const UNCOMPARED: &str = "it must be compared with the lead: activate it";
+pub const SUPERSEDED: &str = "another proxy has written a newer member list to it";
 const STRANGER: &str = "it is empty, or belongs to no cluster";
 
 /// One unbroken time during which the proxy holds a node.
@@ -79,16 +84,34 @@ pub async fn all(cluster: &Arc<Cluster>) -> Infallible {
 /// Returns the node's name once it has been removed.
 async fn tend(cluster: Arc<Cluster>, name: String) -> String {
     let mut members = cluster.roster.members.subscribe();
-    let (mut pause, mut after_failure) = (RETRY_PAUSE, true);
+    let (mut pause, mut after_failure, mut is_damaged) = (RETRY_PAUSE, true, false);
     loop {
         let wanted = members.wait_for(|members| members.state(&name) != Some(State::Inactive)).await;
         let Some(member) = wanted.ok().and_then(|members| members.get(&name).cloned()) else { return name };
-        let retry = cluster.retry.notified();
-        let started = Instant::now();
+        cluster.tended.send_modify(|tended| _ = tended.insert(name.clone()));
+        let (retry, started, request) = (cluster.retry.notified(), Instant::now(), cluster.repairs.take_order(&name));
+        let mut pause_max = RETRY_PAUSE_MAX;
+        let bring_back = async {
+            let recovered = cluster.recover(&member, request, is_damaged).await.map_err(|error| {
+                match error.downcast::<node::Error>() {
+                    Ok(error) if error.is_disconnect() => error,
+                    error => {
+                        pause_max = REPAIR_PAUSE_MAX;
+                        node::Error::Unfit(format!("{:#}", error.map_or_else(|error| error, Into::into)))
+                    }
+                }
+            })?;
+            if member.seal.is_some() && !recovered {
+                return Err(node::Error::Unfit(member.reason.clone().unwrap_or(UNCOMPARED.into())).into());
+            }
+            is_damaged = false;
+            attend(&cluster, cluster.node(&member.address), after_failure).await
+        };
         let unwanted = members.wait_for(|members| members.state(&name).is_none_or(|state| state == State::Inactive));
         let outcome = tokio::select! {
-            outcome = attend(&cluster, cluster.node(&member.address), after_failure) => outcome,
+            biased;
             () = async { drop(unwanted.await) } => Ok(()),
+            outcome = bring_back => outcome,
         };
 
         if let Some(attendance) = cluster.roster.attendances.lock().remove(&name) {
@@ -97,22 +120,25 @@ async fn tend(cluster: Arc<Cluster>, name: String) -> String {
         }
         cluster.standings.send_modify(|standings| drop(standings.insert(name.clone(), Standing::Down)));
         after_failure = outcome.is_err();
+        if let Err(error) = &outcome {
+            let reason = error.to_string();
+            if let Some(lead) = cluster.lead.borrow().as_ref().filter(|lead| lead.node.name() == name) {
+                lead.lose(&reason);
+            }
+            // A node that was never admitted keeps the reason for that.
+            if member.joined || reason != STRANGER {
+                cluster.roster.change(|members| members.fail(&name, &reason)).await;
+            }
+            cluster.attempts.send_modify(|attempts| *attempts.entry(name.clone()).or_default() += 1);
+            is_damaged |= error.shows_damage() || reason == STRANGER;
+        }
+        cluster.tended.send_modify(|tended| _ = tended.remove(&name));
         let Err(error) = outcome else { continue };
-        let reason = error.to_string();
-        if let Some(lead) = cluster.lead.borrow().as_ref().filter(|lead| lead.node.name() == name) {
-            lead.lose(&reason);
-        }
-        // A node that was never admitted keeps the reason for that.
-        if member.joined || reason != STRANGER {
-            cluster.roster.change(|members| members.fail(&name, &reason)).await;
-        }
-        cluster.attempts.send_modify(|attempts| *attempts.entry(name.clone()).or_default() += 1);
+
+        let is_news =
+            member.state.is_serving() || pause_max == RETRY_PAUSE_MAX && started.elapsed() > 4 * RETRY_PAUSE_MAX;
         let unreachable = matches!(&error, Error::Node(error) if error.is_disconnect());
-        pause = if unreachable || member.state.is_serving() || started.elapsed() > 4 * RETRY_PAUSE_MAX {
-            RETRY_PAUSE
-        } else {
-            RETRY_PAUSE_MAX.min(pause * 2)
-        };
+        pause = if unreachable || is_news { RETRY_PAUSE } else { pause_max.min(pause * 2) };
         let _ = tokio::time::timeout(pause, retry).await;
     }
 }
@@ -157,7 +183,7 @@ async fn claim(cluster: &Cluster, node: &Node) -> node::Result<Hold> {
             "it belongs to another cluster, or to this one before a node was forced to lead"
         }
         // One change can be on its way to the nodes.
-        Some(list) if list.generation > members.generation + 1 => "another proxy has written a newer member list to it",
+        Some(list) if list.generation > members.generation + 1 => SUPERSEDED,
         Some(_) => {
             slots::end_connections(&mut hold.connection, None).await?;
             return requirements::require(node).await.map(|()| hold);
@@ -175,7 +201,7 @@ async fn follow(cluster: &Arc<Cluster>, attendance: &Attendance, after_failure: 
         if after_failure {
             lead::end_orphans(&attendance.home, !leads).await?;
         }
-        audit::audit(node, &applier.stored(), journal, &members.tenure).await?;
+        recovery::audit(node, &applier.stored(), journal, &members.tenure.id).await?;
     } else {
         // A promotion or a retirement that was cut short leaves slots, which would hold its log.
         slots::drop_all(&mut node.connect(HOME).await?).await?;
@@ -186,7 +212,7 @@ async fn follow(cluster: &Arc<Cluster>, attendance: &Attendance, after_failure: 
 
     let mut follower =
         Follower { cluster, attendance, led: leads.then_some(members.tenure.id), verified_in: None, goal: None };
-    if !leads && follower.shortfall(&applier.positions(), &journal.heads().1).is_some() {
+    if !leads && applier.shortfall(&journal.heads().1).is_some() {
         follower.set_if(State::is_serving, State::Syncing).await;
     }
     let (mut opened, mut reconnects) = (Ok(applier), 0);
@@ -263,7 +289,7 @@ impl Follower<'_> {
             }
 
             let host = &self.attendance.host;
-            applier.advance(&host.begun).await?;
+            applier.advance(&host.leash).await?;
             host.applied.send_if_modified(|applied| std::mem::replace(applied, applier.applied()) < applier.applied());
             let is_verified = self.verified_in.as_ref() == Some(&current.tenure.id);
             let is_active = is_verified && current.state(self.name()) == Some(State::Active);
@@ -278,7 +304,7 @@ impl Follower<'_> {
             tokio::select! {
                 biased;
                 _ = checkpoints.tick() => applier.checkpoint().await?,
-                () = applier.ready() => {}
+                () = applier.ready(&host.leash) => {}
                 _ = members.changed() => members.mark_changed(),
             }
         }
@@ -319,7 +345,7 @@ impl Follower<'_> {
     async fn verify(&mut self, applier: &mut Applier, heads: &Heads, members: &Members) -> Result<(), Error> {
         let positions = applier.positions();
         if self.led.is_none() && self.attendance.tenure.borrow().is_none() {
-            if let Some(shortfall) = self.shortfall(&positions, heads) {
+            if let Some(shortfall) = applier.shortfall(heads) {
                 return Err(Error::Diverged(shortfall));
             }
             // It may be ahead of a journal that lost its tail, while the same lead can fill that in.
@@ -341,16 +367,6 @@ impl Follower<'_> {
             .standings
             .send_modify(|standings| drop(standings.insert(self.name().into(), Standing::Ready(positions))));
         Ok(())
-    }
-
-    /// What the node lacks of `heads`, among the databases that still exist.
-    fn shortfall(&self, positions: &Heads, heads: &Heads) -> Option<String> {
-        let now = self.cluster.commits.journal.heads().1;
-        heads.iter().filter(|(name, _)| now.contains_key(*name)).find_map(|(name, head)| match positions.get(name) {
-            None => Some(format!("it lacks the database \"{name}\"")),
-            Some(position) if position < head => Some(format!("its database \"{name}\" is at {position}, and the journal no longer holds what leads from there to {head}")),
-            Some(_) => None,
-        })
     }
 
     async fn set_if(&self, from: fn(State) -> bool, to: State) {

@@ -77,6 +77,26 @@ pub fn read(file: &File, offset: &mut u64, end: u64) -> io::Result<Option<Bytes>
     Ok(Some(payload.into()))
 }
 
+/// Writes a file that is one block, durably.
+pub fn write_whole(path: &Path, magic: &[u8; 8], payload: &[u8]) -> io::Result<()> {
+    let draft = path.with_extension("new");
+    let file = create(&draft)?;
+    write_preamble(&file, magic)?;
+    write(&file, PREAMBLE_LENGTH, payload)?;
+    file.sync_data()?;
+    std::fs::rename(draft, path)?;
+    path.parent().map_or(Ok(()), sync_folder)
+}
+
+/// Reads a file that is one block of JSON.
+pub fn read_whole<T: serde::de::DeserializeOwned>(path: &Path, magic: &[u8; 8]) -> Result<T, Error> {
+    let file = File::open(path)?;
+    check_preamble(&file, magic, path)?;
+    let text = read(&file, &mut { PREAMBLE_LENGTH }, file.metadata()?.len())?;
+    text.and_then(|text| serde_json::from_slice(&text).ok())
+        .ok_or(Error::Damaged { file: path.into(), offset: PREAMBLE_LENGTH })
+}
+
 fn checksum(length: [u8; 4], payload: &[u8]) -> u32 {
     crc32c::crc32c_append(crc32c::crc32c(&length), payload)
 }

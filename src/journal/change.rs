@@ -5,6 +5,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::wire::{self, Fields, HEADER_LENGTH, Header, Malformed};
 
+/// The tables of the `lockstep` schema whose rows are replicated as users' are.
+pub const OWN_REPLICATED_TABLES: &[&str] = &["id_segments"];
 const DAMAGED: Malformed = Malformed("a change that cannot be read");
 
 /// The table that later rows with this id belong to. Each record describes the tables that it uses.

@@ -164,6 +164,12 @@ impl Journal {
         self.state.lock().flushed
     }
 
+    pub async fn await_flushed(&self, index: Index) {
+        while self.flushed() < index {
+            tokio::time::sleep(std::time::Duration::from_millis(1)).await;
+        }
+    }
+
     pub fn size(&self) -> u64 {
         self.state.lock().segments.values().sum()
     }

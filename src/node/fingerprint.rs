@@ -1,75 +1,60 @@
-//! Compares two nodes that nothing is writing to: roles, databases, schemas, sequences and rows.
+//! Everything in a database but its rows, in a form that two nodes can be compared by.
 
 use std::collections::BTreeMap;
 
-use futures_util::future::try_join;
-use xxhash_rust::xxh3::xxh3_128;
+use super::{Connection, Result};
+use crate::sql;
 
-use super::{Connection, HOME, Node, Reply, Result};
-use crate::wire::frontend;
+/// What the fingerprints of two nodes must agree on to be comparable.
+#[derive(Clone)]
+pub struct Scope {
+    /// The nodes run one major version, and so print views and rules alike.
+    pub is_same_version: bool,
+    pub databases: Vec<String>,
+    /// The node is about to be admitted as it is. Then the values of sequences count, and the salts
+    /// of passwords do not.
+    pub is_admission: bool,
+}
 
-/// A reason names this many differences at most.
-const DIFFERENCES_SHOWN: usize = 3;
+/// One object, or one aspect of it.
+pub struct Line {
+    pub definition: String,
+    /// Takes it out of the node that the line is from.
+    pub removal: Option<String>,
+    /// Makes it so on another node, where a dump would not.
+    pub remedy: Option<String>,
+}
 
-const TABLES: &str = "SELECT c.oid::regclass FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
-                       WHERE c.oid >= 16384 AND relkind = 'r' AND relpersistence = 'p' AND nspname <> 'lockstep'";
+/// The lines, by the words that name each to an operator.
+pub struct Fingerprint(pub BTreeMap<String, Line>);
 
-/// What differs between two nodes, in words, or `None` if they are identical.
-pub async fn difference(left: &Node, right: &Node) -> Result<Option<String>> {
-    let (left_version, right_version) = try_join(major_version(left), major_version(right)).await?;
-    let deparsed = if left_version == right_version { "true" } else { "false" };
-    for database in left.databases().await? {
-        let (mut ours, mut theirs) = try_join(left.connect(&database), right.connect(&database)).await?;
-        let mut differences =
-            differing(try_join(definitions(&mut ours, deparsed), definitions(&mut theirs, deparsed)).await?);
-        if differences.is_empty() {
-            differences = differing(try_join(rows(&mut ours), rows(&mut theirs)).await?);
-        }
-        if !differences.is_empty() {
-            let more = differences.len().saturating_sub(DIFFERENCES_SHOWN);
-            differences.truncate(DIFFERENCES_SHOWN);
-            let rest = if more > 0 { format!(" and {more} more") } else { String::new() };
-            return Ok(Some(format!("in database \"{database}\": {}{rest}", differences.join(", "))));
-        }
+impl Fingerprint {
+    pub async fn read(connection: &mut Connection, scope: &Scope) -> Result<Fingerprint> {
+        let parameters =
+            [scope.is_same_version.to_string(), sql::array(&scope.databases), scope.is_admission.to_string()];
+        let rows =
+            connection.query(include_str!("sql/fingerprint.sql"), &parameters.each_ref().map(String::as_str)).await?;
+        let lines = rows.iter().map(|row| {
+            let [removal, remedy] = [2, 3].map(|column| row.optional(column).map(String::from));
+            (row.text(0).into(), Line { definition: row.text(1).into(), removal, remedy })
+        });
+        Ok(Fingerprint(lines.collect()))
     }
-    Ok(None)
-}
 
-type Print = BTreeMap<String, String>;
-
-fn differing((mut left, right): (Print, Print)) -> Vec<String> {
-    let changed: Vec<String> = right
-        .into_iter()
-        .filter(|(name, print)| left.remove(name).as_ref() != Some(print))
-        .map(|(name, _)| name)
-        .collect();
-    left.into_keys().chain(changed).collect()
-}
-
-async fn major_version(node: &Node) -> Result<u32> {
-    node.connect(HOME).await?.major_version().await
-}
-
-async fn definitions(connection: &mut Connection, deparsed: &str) -> Result<Print> {
-    let lines = connection.query(include_str!("sql/fingerprint.sql"), &[deparsed]).await?;
-    Ok(lines.iter().map(|line| (line.text(0).into(), line.text(1).into())).collect())
-}
-
-/// Sums the hashes of each table's rows. COPY reads them, since planning a query could run the
-/// table owner's code with a superuser's rights.
-async fn rows(connection: &mut Connection) -> Result<Print> {
-    let mut print = Print::new();
-    for table in connection.column(TABLES, &[]).await? {
-        frontend::query(&mut connection.socket.output, format!("COPY {table} TO STDOUT"));
-        let mut sum = 0u128;
-        loop {
-            match connection.reply().await? {
-                Reply::CopyData(row) => sum = sum.wrapping_add(xxh3_128(&row)),
-                Reply::Ready => break,
-                _ => {}
-            }
-        }
-        print.insert(format!("the rows of {table}"), sum.to_string());
+    /// The names of the lines on which `other` disagrees with this one, which is the lead's.
+    pub fn differences<'a>(&'a self, other: &'a Fingerprint) -> impl Iterator<Item = &'a str> {
+        // An invalid index may be in the middle of being built or dropped.
+        let settled =
+            self.0.iter().filter(|(name, line)| !(name.starts_with("index ") && line.definition.ends_with(" invalid")));
+        let wrong =
+            settled.filter(|(name, line)| other.0.get(*name).is_none_or(|theirs| theirs.definition != line.definition));
+        let extra = other.0.iter().filter(|(name, _)| !self.0.contains_key(*name));
+        wrong.chain(extra).map(|(name, _)| name.as_str())
     }
-    Ok(print)
+
+    /// Whether it shows no more than initdb makes.
+    pub fn is_blank(&self) -> bool {
+        let is_standard = |name: &str| name.ends_with("schema public") || name == "extension plpgsql";
+        self.0.iter().all(|(name, line)| line.removal.is_none() || is_standard(name))
+    }
 }

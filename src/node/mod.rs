@@ -12,6 +12,7 @@ pub mod progress;
 pub mod requirements;
 pub mod slots;
 
+use std::ffi::OsString;
 use std::io;
 use std::sync::Arc;
 
@@ -98,6 +99,15 @@ impl Error {
         matches!(self, Error::Io(_)) || matches!(self, Error::Server(report) if report.is_fatal())
     }
 
+    /// Whether a server has refused a statement for what it holds, and not for the state that it is in.
+    pub fn shows_damage(&self) -> bool {
+        const PASSING: [&[u8]; 9] = [b"08", b"25", b"28", b"3D", b"40", b"53", b"55", b"57", b"58"];
+        let class = |report: &Report| {
+            report.field(b'C').is_some_and(|code| !PASSING.iter().any(|class| code.starts_with(class)))
+        };
+        matches!(self, Error::Server(report) if !report.is_fatal() && class(report))
+    }
+
     /// Whether a failed login shows that the server is down or going down.
     pub fn is_outage(&self) -> bool {
         use io::ErrorKind::{ConnectionRefused, NotFound};
@@ -151,6 +161,32 @@ impl Node {
 
     pub fn name(&self) -> &str {
         &self.address.name
+    }
+
+    /// What this process's own connections are called.
+    pub fn application(&self) -> &str {
+        &self.access.application
+    }
+
+    /// The variables with which one of PostgreSQL's programs connects as [`Node::connect`] does.
+    pub fn environment(&self, database: &str) -> Vec<(&'static str, OsString)> {
+        let (backend, config::Node { host, port, .. }) = (&self.access.backend, &*self.address);
+        let options = SETTINGS
+            .iter()
+            .map(|(name, value)| format!("-c {name}={} ", value.replace(' ', "\\ ")))
+            .collect::<String>();
+        let mode = if backend.tls_ca.is_some() { "verify-full" } else { "disable" };
+        let texts = [
+            ("PGHOST", host.as_str()),
+            ("PGPORT", &port.to_string()),
+            ("PGDATABASE", database),
+            ("PGUSER", &backend.user),
+            ("PGPASSWORD", backend.password.expose()),
+            ("PGOPTIONS", &options),
+            ("PGSSLMODE", mode),
+        ];
+        let authorities = backend.tls_ca.iter().map(|file| ("PGSSLROOTCERT", file.into()));
+        texts.into_iter().map(|(name, value)| (name, value.into())).chain(authorities).collect()
     }
 
     /// Connects as the proxy's superuser.

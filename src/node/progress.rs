@@ -3,7 +3,8 @@
 use super::{Connection, Error, Node, Result, Row, install};
 use crate::position::{Epoch, Index, Position};
 
-const COLUMNS: &str = "epoch, lsn, journal, floor, tenure, tenure_epoch";
+const WRITTEN: &str = "epoch, lsn, journal, floor, tenure, tenure_epoch";
+const COLUMNS: &str = "epoch, lsn, journal, floor, tenure, tenure_epoch, repair <> ''";
 
 #[derive(Clone, Debug, Default)]
 pub struct Progress {
@@ -14,6 +15,8 @@ pub struct Progress {
     /// The tenure in which the node led, until it follows again. Empty otherwise.
     pub tenure: String,
     pub tenure_epoch: Epoch,
+    /// A repair has begun and not finished. [`Progress::write`] leaves this alone.
+    pub is_under_repair: bool,
 }
 
 impl Progress {
@@ -46,7 +49,7 @@ impl Progress {
 
     /// Overwrites the row, for a database that is new or adopted.
     pub async fn write(&self, connection: &mut Connection) -> Result<()> {
-        let Progress { position, journal, floor, tenure, tenure_epoch } = self;
+        let Progress { position, journal, floor, tenure, tenure_epoch, .. } = self;
         let values = [
             &position.epoch.to_string(),
             &position.lsn.to_string(),
@@ -55,7 +58,7 @@ impl Progress {
             tenure,
             &tenure_epoch.to_string(),
         ];
-        let sql = format!("UPDATE lockstep.progress SET ({COLUMNS}, generation) = ($1, $2, $3, $4, $5, $6, 0)");
+        let sql = format!("UPDATE lockstep.progress SET ({WRITTEN}, generation) = ($1, $2, $3, $4, $5, $6, 0)");
         connection.query(&sql, &values.map(String::as_str)).await.map(drop)
     }
 
@@ -66,6 +69,7 @@ impl Progress {
             floor: row.parse(3)?,
             tenure: row.text(4).into(),
             tenure_epoch: row.parse(5)?,
+            is_under_repair: row.is_true(6),
         })
     }
 }

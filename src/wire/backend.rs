@@ -12,6 +12,7 @@ pub mod code {
     pub const OUTCOME_UNKNOWN: &str = "08007";
     pub const PROTOCOL_VIOLATION: &str = "08P01";
     pub const NOT_SUPPORTED: &str = "0A000";
+    pub const INTEGRITY_CLASS: &str = "23";
     pub const UNIQUE_VIOLATION: &str = "23505";
     pub const READ_ONLY: &str = "25006";
     pub const INVALID_AUTHORIZATION: &str = "28000";
@@ -19,6 +20,7 @@ pub mod code {
     pub const NO_SUCH_DATABASE: &str = "3D000";
     pub const SERIALIZATION_FAILURE: &str = "40001";
     pub const SYNTAX_ERROR: &str = "42601";
+    pub const NO_SUCH_TABLE: &str = "42P01";
     pub const INSUFFICIENT_RESOURCES: &str = "53000";
     pub const DISK_FULL: &str = "53100";
     pub const TOO_MANY_CONNECTIONS: &str = "53300";

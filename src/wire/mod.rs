@@ -3,6 +3,7 @@
 //! Nothing here touches a socket, and no input makes it panic.
 
 pub mod backend;
+pub mod copy_text;
 pub mod frontend;
 pub mod scram;
 pub mod startup;

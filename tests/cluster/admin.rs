@@ -113,7 +113,7 @@ fn a_deactivated_node_stays_out_and_catches_up_on_migrations_when_activated() {
     assert_eq!(cluster.await_state("c", "inactive"), "an admin deactivated it");
     assert_eq!(cluster.nodes[2].sql("SELECT to_regclass('t')"), "");
 
-    assert_eq!(cluster.admin("POST", "/v1/nodes/c/activate?strategy=auto")["strategy"], "replay");
+    assert_eq!(cluster.admin("POST", "/v1/nodes/c/activate?strategy=replay")["strategy"], "replay");
     cluster.assert_in_lockstep();
 }
 

@@ -19,6 +19,7 @@ const SCHEMA: &str = "
     CREATE TABLE transfers (id bigint PRIMARY KEY, source int, target int, amount int, serial bigserial);
     CREATE TABLE lists (id bigint PRIMARY KEY, items bigint[]);
     CREATE SEQUENCE s";
+const DAMAGE: &str = "UPDATE accounts SET balance = 0 WHERE id = 3; DELETE FROM transfers WHERE id % 7 = 0; INSERT INTO lists VALUES (-1); SELECT setval('s', 1)";
 const CLIENTS: u64 = 6;
 /// Clients move to a new list this often, which keeps lists short.
 const LIST_LIFETIME: Duration = Duration::from_millis(500);
@@ -216,7 +217,7 @@ fn no_fault_breaks_a_promise_in_transaction_mode() {
 fn run_faults(pool_mode: &str) {
     let setting = |name, default| std::env::var(name).map_or(default, |text| text.parse().unwrap());
     let (faults, seed) = (setting("LOCKSTEP_FAULTS", 12), setting("LOCKSTEP_SEED", 1));
-    let (mut cluster, mut random, mut replaced) = (start(pool_mode), StdRng::seed_from_u64(seed), 0);
+    let (mut cluster, mut random) = (start(pool_mode), StdRng::seed_from_u64(seed));
     let mut counts: BTreeMap<&str, u32> = BTreeMap::new();
     let history = record(&mut cluster, seed, |cluster| {
         for number in 0..faults {
@@ -231,8 +232,9 @@ fn run_faults(pool_mode: &str) {
             let outage = Duration::from_millis(
                 [random.random_range(0..300), random.random_range(0..2200)][random.random_range(0..2)],
             );
-            let fault = ["kill", "freeze", "cut off", "kill the proxy", "kill with the proxy", "switch over"]
-                [if number < 6 { number as usize } else { random.random_range(0..6) }];
+            let fault =
+                ["kill", "freeze", "cut off", "kill the proxy", "kill with the proxy", "switch over", "damage", "wipe"]
+                    [if number < 8 { number as usize } else { random.random_range(0..8) }];
             *counts.entry(fault).or_default() += 1;
             let node = |cluster: &Cluster, action: &dyn Fn(&Node)| action(&cluster.nodes[target]);
             match fault {
@@ -251,6 +253,13 @@ fn run_faults(pool_mode: &str) {
                     sleep(outage);
                     node.cut_off(false);
                 }),
+                "wipe" => node(cluster, &Node::wipe),
+                "damage" => {
+                    let path = format!("/v1/nodes/{}", cluster.nodes[target].name());
+                    cluster.admin("POST", &format!("{path}/deactivate"));
+                    cluster.nodes[target].sql(DAMAGE);
+                    cluster.admin("POST", &format!("{path}/activate"));
+                }
                 "switch over" => {
                     drop(cluster.http("POST", &format!("/v1/nodes/{}/promote", cluster.nodes[any].name())))
                 }
@@ -267,10 +276,10 @@ fn run_faults(pool_mode: &str) {
                 }
             }
             await_commits(cluster, 5.0);
-            replaced += cluster.heal();
+            cluster.settle();
         }
     });
-    replaced += cluster.heal();
+    cluster.settle();
     // One commit more, so that those whose clients were cut off have been applied too.
     cluster.sql("SELECT nextval('s'), nextval('transfers_serial_seq')");
 
@@ -278,7 +287,8 @@ fn run_faults(pool_mode: &str) {
     let (failed, unknown) =
         (count(|outcome| *outcome == Outcome::Failed), count(|outcome| *outcome == Outcome::Unknown));
     println!(
-        "{counts:?}; {replaced} former leads replaced; {} transactions, {failed} failed, {unknown} unknown",
+        "{counts:?}; {} recoveries; {} transactions, {failed} failed, {unknown} unknown",
+        cluster.log().matches("is recovered by").count(),
         history.len()
     );
     assert_eq!(violations(&history, &cluster.nodes[0]), [""; 0]);

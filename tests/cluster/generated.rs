@@ -182,10 +182,12 @@ fn change_schema(table: usize, columns: &mut Columns, number: usize, random: &mu
     }
 }
 
-#[test]
-fn random_schemas_and_concurrent_changes_leave_identical_nodes() {
-    let seed = std::env::var("LOCKSTEP_SEED").map_or(1, |seed| seed.parse().unwrap());
-    let (cluster, mut random) = (Cluster::start(), StdRng::seed_from_u64(seed));
+fn seed() -> u64 {
+    std::env::var("LOCKSTEP_SEED").map_or(1, |seed| seed.parse().unwrap())
+}
+
+fn create_tables(cluster: &Cluster, seed: u64) -> Vec<Mutex<Columns>> {
+    let mut random = StdRng::seed_from_u64(seed);
     // Between them, the tables start with every type.
     let tables: Vec<Columns> = (0..TABLES)
         .map(|table| {
@@ -197,12 +199,15 @@ fn random_schemas_and_concurrent_changes_leave_identical_nodes() {
             format!("{sql}; {}", create(table, columns, &mut random))
         }),
     );
-    let tables = &tables.into_iter().map(Mutex::new).collect::<Vec<_>>();
+    tables.into_iter().map(Mutex::new).collect()
+}
 
+/// Has three sessions each run these rounds of changes. Says how many went through.
+fn change(cluster: &Cluster, tables: &[Mutex<Columns>], seed: u64, rounds: std::ops::Range<usize>) -> usize {
     let work = |mut session: Session, worker: usize| {
-        let (mut random, mut succeeded) = (StdRng::seed_from_u64(seed * 10 + worker as u64), 0);
+        let (mut random, mut succeeded) = (StdRng::seed_from_u64(seed * 10 + (worker + 1000 * rounds.start) as u64), 0);
         session.run(&format!("SET deadlock_timeout = 20; {}", SESSIONS[worker]));
-        for round in 0..150 {
+        for round in rounds.clone() {
             let table = random.random_range(0..TABLES);
             let mut columns = tables[table].lock().unwrap().clone();
             let mut statements = vec![change_rows(table, &columns, &mut random)];
@@ -224,14 +229,52 @@ fn random_schemas_and_concurrent_changes_leave_identical_nodes() {
         }
         succeeded
     };
-    let succeeded: usize = std::thread::scope(|scope| {
+    let work = &work;
+    std::thread::scope(|scope| {
         let workers = [0, 1, 2]
             .map(|worker| (cluster.connect(), worker))
             .map(|(session, worker)| scope.spawn(move || work(session, worker)));
         workers.into_iter().map(|worker| worker.join().unwrap()).sum()
-    });
+    })
+}
+
+#[test]
+fn random_schemas_and_concurrent_changes_leave_identical_nodes() {
+    let cluster = Cluster::start();
+    let succeeded = change(&cluster, &create_tables(&cluster, seed()), seed(), 0..150);
     assert!(succeeded > 350, "only {succeeded} transactions went through");
     // Transactions that rolled back have moved sequences on the lead alone, as is allowed.
+    cluster.sql("SELECT nextval(oid) FROM pg_class WHERE relkind = 'S'");
+    cluster.assert_in_lockstep();
+}
+
+#[test]
+fn random_damage_to_random_schemas_is_mended_under_concurrent_changes() {
+    let (cluster, mut random) = (Cluster::start(), StdRng::seed_from_u64(seed()));
+    let tables = create_tables(&cluster, seed());
+    for (strategy, start) in [("auto", 0), ("full", 100)] {
+        change(&cluster, &tables, seed(), start..start + 25);
+        cluster.admin("POST", "/v1/nodes/c/deactivate");
+        let mut vandal = cluster.node("c").connect_to("postgres");
+        for number in 0..30 {
+            let table = random.random_range(0..TABLES);
+            let mut columns = tables[table].lock().unwrap().clone();
+            let damage = match number % 10 {
+                9 => change_schema(table, &mut columns, 9000 + start + number, &mut random),
+                _ => change_rows(table, &columns, &mut random),
+            };
+            let _ = vandal.attempt(&damage);
+        }
+        change(&cluster, &tables, seed(), start + 25..start + 35);
+        let path = format!("/v1/nodes/c/activate?strategy={strategy}");
+        let report = std::thread::scope(|scope| {
+            let activation = scope.spawn(|| cluster.admin("POST", &path));
+            change(&cluster, &tables, seed(), start + 35..start + 70);
+            activation.join().unwrap()
+        });
+        assert!(report["inserted"].as_u64() > Some(0), "{report}");
+        assert_eq!(cluster.admin("POST", "/v1/verify")["differences"].to_string(), "[]");
+    }
     cluster.sql("SELECT nextval(oid) FROM pg_class WHERE relkind = 'S'");
     cluster.assert_in_lockstep();
 }

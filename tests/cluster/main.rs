@@ -15,6 +15,7 @@ mod membership;
 mod pools;
 mod protocol;
 mod reads;
+mod recovery;
 mod rights;
 mod startup;
 mod transport;

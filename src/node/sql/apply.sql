@@ -330,7 +330,8 @@ DECLARE
                     ORDER BY indisreplident DESC LIMIT 1);
 BEGIN
   RETURN json_build_object(
-    'guarded', EXISTS (SELECT FROM pg_trigger WHERE tgrelid = relation AND tgenabled IN ('A', 'R'))
+        'oid', relation::oid::bigint,
+        'guarded', EXISTS (SELECT FROM pg_trigger WHERE tgrelid = relation AND tgenabled IN ('A', 'R'))
       OR EXISTS (SELECT FROM pg_rewrite WHERE ev_class = relation AND ev_enabled IN ('A', 'R'))
       OR EXISTS (SELECT FROM pg_constraint WHERE conrelid = relation AND contype = 'c' AND NOT convalidated)
       OR lockstep.runs_users_code(lockstep.type_parts(relation), (

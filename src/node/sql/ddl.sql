@@ -283,7 +283,10 @@ BEGIN
   IF frames !~ callers THEN
     RAISE insufficient_privilege USING MESSAGE = 'lockstep.record_ddl can only be called by its event triggers';
   END IF;
-  -- DROP INDEX CONCURRENTLY fails if anything was written before it.
+  IF EXISTS (SELECT FROM lockstep.tamed) AND NOT (SELECT rolsuper FROM pg_authid WHERE rolname = role) THEN
+        RAISE insufficient_privilege USING MESSAGE = 'only a superuser can run DDL while a dump is restored';
+    END IF;
+    -- DROP INDEX CONCURRENTLY fails if anything was written before it.
   IF event = 'ddl_command_start' AND tag = 'DROP INDEX' OR tag = 'REINDEX' OR current_setting('transaction_read_only')::boolean THEN
     RETURN;
   END IF;

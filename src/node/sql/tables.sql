@@ -29,7 +29,9 @@ CREATE TABLE lockstep.progress (
   tenure_epoch bigint NOT NULL DEFAULT 0,
   -- The one connection that may move it, and the member list which that connection's proxy knew.
   writer text NOT NULL DEFAULT '',
-  generation bigint NOT NULL DEFAULT 0
+  generation bigint NOT NULL DEFAULT 0,
+    -- In "postgres": a repair has begun and not finished, so no position on this node can be trusted.
+    repair text NOT NULL DEFAULT ''
 );
 INSERT INTO lockstep.progress DEFAULT VALUES;
 
@@ -79,6 +81,9 @@ CREATE TABLE lockstep.keyless (relation oid PRIMARY KEY, identity "char" NOT NUL
 
 -- The large objects that the followers know of.
 CREATE TABLE lockstep.large_objects (oid oid PRIMARY KEY);
+
+-- The functions and checks that lockstep.tame has changed for the time being.
+CREATE TABLE lockstep.tamed (object oid NOT NULL, is_function boolean NOT NULL);
 
 CREATE FUNCTION lockstep.note(kind text, body json) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE written tid;

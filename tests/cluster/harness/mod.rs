@@ -24,7 +24,9 @@ pub const PASSWORD: &str = "secret";
 /// Nothing that a test waits for takes this long, even on a busy machine.
 const PATIENCE: Duration = Duration::from_secs(90);
 /// Tests share a busy machine, where a follower can be slow without a fault.
-pub const CALM: &str = "[timeouts]\nlag = '60s'\nnode = '20s'";
+pub const HEALING: &str = "[timeouts]\nlag = '60s'\nnode = '20s'";
+/// The same, where a node that replay cannot bring back stays out, so that its reason can be seen.
+pub const CALM: &str = "[timeouts]\nlag = '60s'\nnode = '20s'\n[recovery]\nautomatic = false";
 
 pub struct Cluster {
     proxy: Option<Child>,
@@ -153,29 +155,6 @@ impl Cluster {
 
     pub fn settle(&self) {
         until("every node is active", || self.states().iter().all(|state| state == "active") && self.is_healthy());
-    }
-
-    /// Waits until every node is active. A former lead with commits that no other node has cannot be
-    /// replayed, and is replaced by a backup of a follower, as an admin would. Gives how many were.
-    pub fn heal(&self) -> usize {
-        let mut replaced = 0;
-        until("every node is active", || {
-            let status = self.status();
-            let find = |wanted: fn(&&Value) -> bool| {
-                status.iter().find(wanted).map(|node| self.node(node["name"].as_str().unwrap()))
-            };
-            let diverged =
-                find(|node| node["reason"].as_str().is_some_and(|reason| reason.contains("never acknowledged")));
-            let follower = find(|node| node["state"] == "active" && node["lead"] == false);
-            if let (Some(diverged), Some(follower), Some(_)) = (diverged, follower, find(|node| node["lead"] == true)) {
-                diverged.replace_with(&follower.back_up("backup"));
-                diverged.start();
-                self.http("POST", &format!("/v1/nodes/{}/activate", diverged.name()));
-                replaced += 1;
-            }
-            status.iter().all(|node| node["state"] == "active") && self.is_healthy()
-        });
-        replaced
     }
 
     /// The most memory that the proxy has had, in bytes.

@@ -146,6 +146,14 @@ impl Node {
         self.server.configure("").unwrap();
     }
 
+    /// Kills it, and starts a new, empty server in its place.
+    pub fn wipe(&self) {
+        initialise(&self.sandbox, "blank", &self.server.programs);
+        self.replace_with(&self.sandbox.path().join("blank"));
+        self.server.configure(SETTINGS).unwrap();
+        self.start();
+    }
+
     /// Starts a copy of it as another node.
     pub fn clone_as(&self, name: &str) -> Node {
         self.back_up(name);

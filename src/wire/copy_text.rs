@@ -18,8 +18,8 @@ impl CopyText {
         let mut rows = Vec::new();
         for line in piece.split_inclusive(|&byte| byte == b'\n') {
             self.partial.extend(line);
-            if let Some(whole) = self.partial.strip_suffix(b"\n") {
-                rows.push(whole.split(|&byte| byte == b'\t').take(self.columns).map(value).collect());
+            if self.partial.ends_with(b"\n") {
+                rows.push(fields(&self.partial).take(self.columns).map(value).collect());
                 self.partial.clear();
             }
         }
@@ -27,7 +27,12 @@ impl CopyText {
     }
 }
 
-fn value(field: &[u8]) -> Option<Vec<u8>> {
+/// The values of a line, still escaped.
+pub fn fields(line: &[u8]) -> impl Iterator<Item = &[u8]> {
+    line.strip_suffix(b"\n").unwrap_or(line).split(|&byte| byte == b'\t')
+}
+
+pub fn value(field: &[u8]) -> Option<Vec<u8>> {
     if field == b"\\N" {
         return None;
     }

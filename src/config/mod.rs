@@ -1,5 +1,7 @@
 //! The configuration file: its shape, its defaults, and errors that name the file and the line.
 
+mod recovery;
+
 use std::collections::HashSet;
 use std::fmt;
 use std::net::{Ipv4Addr, SocketAddr};
@@ -8,6 +10,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use bytesize::ByteSize;
+pub use recovery::{Recovery, Strategy, Tuning, Verify};
 use serde::{Deserialize, Serialize};
 use toml::Spanned;
 
@@ -50,6 +53,12 @@ pub struct Config {
     /// The journal's size.
     #[serde(default)]
     pub journal: Journal,
+    /// How nodes are mended.
+    #[serde(default)]
+    pub recovery: Recovery,
+    /// The comparison of the nodes in the background.
+    #[serde(default)]
+    pub verify: Verify,
     /// How long to wait for what.
     #[serde(default)]
     pub timeouts: Timeouts,
@@ -221,8 +230,11 @@ impl Config {
 
         let folder = file.parent().unwrap_or(Path::new(""));
         let tls_files = config.tls.iter_mut().flat_map(|tls| [&mut tls.certificate, &mut tls.key]);
-        for path in
-            tls_files.chain(&mut config.backend.tls_ca).chain(&mut config.socket_dir).chain([&mut config.data_dir])
+        for path in tls_files
+            .chain(&mut config.backend.tls_ca)
+            .chain(&mut config.socket_dir)
+            .chain(&mut config.recovery.programs)
+            .chain([&mut config.data_dir])
         {
             *path = folder.join(&*path);
         }
@@ -267,6 +279,11 @@ impl Config {
 }
 
 impl Node {
+    /// Whether it has the same host and port.
+    pub fn is_at(&self, other: &Node) -> bool {
+        (&self.host, self.port) == (&other.host, other.port)
+    }
+
     /// Whether a node can be called this. Such a name needs no quoting in a URL or a metric.
     pub fn is_name(name: &str) -> bool {
         (1..=NODE_NAME_LENGTH_MAX).contains(&name.len())
@@ -390,7 +407,7 @@ mod tests {
 
     #[test]
     fn the_example_file_is_valid_even_as_windows_saves_it() {
-        let text = include_str!("../config.example.toml");
+        let text = include_str!("../../config.example.toml");
         assert_eq!(parse(text).unwrap().nodes().count(), 3);
         assert_eq!(parse(&format!("\u{feff}{}", text.replace('\n', "\r\n"))).unwrap().nodes().count(), 3);
     }

@@ -8,7 +8,6 @@ use std::sync::Arc;
 
 use futures_util::future::try_join_all;
 
-use super::members::Tenure;
 use crate::apply::{self, Error};
 use crate::capture::{Event, Stream};
 use crate::journal::record::Heads;
@@ -23,10 +22,10 @@ pub async fn audit(
     node: &Node,
     stored: &BTreeMap<String, Progress>,
     journal: &Arc<Journal>,
-    current: &Tenure,
+    current_tenure: &str,
 ) -> Result<(), Error> {
     let Some(led) = stored.values().find(|progress| !progress.tenure.is_empty()) else { return Ok(()) };
-    let is_over = led.tenure != current.id;
+    let is_over = led.tenure != current_tenure;
     let last = if is_over { last_of_tenure(stored, led, journal).await? } else { journal.heads().1 };
     let checks = stored.iter().filter(|(_, progress)| !progress.tenure.is_empty()).map(async |(database, progress)| {
         let Some(&last) = last.get(database) else { return Ok(()) };

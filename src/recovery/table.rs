@@ -1,0 +1,138 @@
+//! A table in a snapshot, and the statements that hash and read its rows.
+//!
+//! Two values hash alike exactly if they print alike: by their own bits where those decide the
+//! text, and otherwise by the text. The salt is new for each comparison, so no collision lasts.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+
+use super::Result;
+use crate::journal::change;
+use crate::node::Connection;
+use crate::sql;
+
+const TABLES: &str = "SELECT json_build_object('oid', c.oid::bigint, 'name', c.oid::regclass, 'schema', nspname, 'own_name', relname,
+        'file', relfilenode::bigint, 'pages', relpages, 'density', CASE WHEN relpages > 0 AND reltuples > 0 THEN reltuples / relpages ELSE 60 END,
+        'is_superusers', (SELECT bool_and(rolsuper) FROM pg_authid WHERE oid IN (relowner,
+            CASE nspowner WHEN 'pg_database_owner'::regrole THEN (SELECT datdba FROM pg_database WHERE datname = current_database()) ELSE nspowner END)),
+        'columns', ARRAY(
+            SELECT json_build_object('name', attname, 'type', format_type(atttypid, atttypmod), 'is_key', attnum = ANY (key[0 : count - 1]) IS TRUE, 'form', CASE
+                WHEN typbyval AND typoutput = ANY ('{int2out, int4out, int8out, oidout, boolout, date_out, time_out, timestamp_out, timestamptz_out}'::regproc[]) THEN 'word'
+                WHEN typoutput = ANY ('{textout, varcharout, bpcharout, byteaout, json_out}'::regproc[]) THEN 'bytes'
+                WHEN atttypid = 'uuid'::regtype THEN 'uuid' ELSE 'text' END)
+            FROM pg_attribute JOIN pg_type t ON t.oid = atttypid WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped AND attgenerated = '' ORDER BY attnum))
+    FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace LEFT JOIN LATERAL (
+        SELECT indkey, indnkeyatts FROM pg_index WHERE indrelid = c.oid AND indisvalid AND (indisprimary OR indisreplident)
+            AND NOT EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND attnum = ANY (indkey) AND attgenerated <> '')
+        ORDER BY indisprimary DESC LIMIT 1) i (key, count) ON true
+    WHERE c.oid >= 16384 AND relkind = 'r' AND relpersistence = 'p' AND (nspname <> 'lockstep' OR relname = ANY ($1))";
+
+/// Whether a table still is what the snapshot shows, and its size. The functions read the present catalog.
+pub const UNCHANGED: &str = "SELECT to_regclass($1) = $2::oid AND pg_relation_filenode($2) = $3::oid AND NOT EXISTS (
+        SELECT FROM pg_attribute WHERE attrelid = $2 AND attnum > 0 AND NOT attisdropped
+        AND (pg_identify_object_as_address('pg_class'::regclass, $2, attnum)).object_names[3] IS DISTINCT FROM attname::text),
+    pg_relation_size($2) / current_setting('block_size')::int";
+
+#[derive(Deserialize)]
+pub struct Table {
+    pub oid: u32,
+    /// Qualified, and quoted where it must be.
+    pub name: String,
+    schema: String,
+    own_name: String,
+    pub file: u32,
+    pub pages: u64,
+    /// Rows on a page.
+    pub density: f64,
+    /// Only superusers can add an index to it, or give its name to another.
+    pub is_superusers: bool,
+    pub columns: Vec<Column>,
+}
+
+#[derive(Deserialize, PartialEq)]
+pub struct Column {
+    pub name: String,
+    #[serde(rename = "type")]
+    type_name: String,
+    pub is_key: bool,
+    form: Form,
+}
+
+#[derive(Deserialize, PartialEq)]
+#[serde(rename_all = "lowercase")]
+enum Form {
+    Word,
+    Bytes,
+    Uuid,
+    Text,
+}
+
+impl Table {
+    /// The tables whose rows are replicated, by name.
+    pub async fn all(connection: &mut Connection) -> Result<BTreeMap<String, Table>> {
+        let rows = connection.query(TABLES, &[&sql::array(change::OWN_REPLICATED_TABLES)]).await?;
+        rows.iter()
+            .map(|row| Ok(serde_json::from_str::<Table>(row.text(0)).map(|table| (table.name.clone(), table))?))
+            .collect()
+    }
+
+    pub fn has_key(&self) -> bool {
+        self.columns.iter().any(|column| column.is_key)
+    }
+
+    /// Whether a column is among those that tell rows apart.
+    pub fn identifies(&self, column: &Column) -> bool {
+        column.is_key || !self.has_key()
+    }
+
+    pub fn for_loading(&self) -> change::Table {
+        let columns = self.columns.iter().map(|column| column.name.clone()).collect();
+        change::Table { id: self.oid, schema: self.schema.clone(), name: self.own_name.clone(), columns }
+    }
+
+    fn column_list(&self) -> String {
+        self.columns.iter().map(|column| sql::identifier(&column.name)).collect::<Vec<_>>().join(", ")
+    }
+
+    /// Reads every row, without the planner.
+    pub fn copy_all(&self) -> String {
+        format!("COPY {} TO STDOUT", self.name)
+    }
+
+    pub fn copy_where(&self, condition: &str) -> String {
+        format!(
+            "SET LOCAL enable_seqscan = off; COPY (SELECT {} FROM ONLY {} WHERE {condition}) TO STDOUT; RESET enable_seqscan",
+            self.column_list(),
+            self.name
+        )
+    }
+
+    pub fn row_hash(&self, salt: i32) -> String {
+        hash(self.columns.iter(), salt)
+    }
+
+    pub fn key_hash(&self, salt: i32) -> String {
+        hash(self.columns.iter().filter(|column| self.identifies(column)), salt)
+    }
+}
+
+fn hash<'a>(columns: impl Iterator<Item = &'a Column>, salt: i32) -> String {
+    let term = |(column, salt): (&Column, i32)| {
+        let name = sql::identifier(&column.name);
+        match column.form {
+            Form::Word if column.is_key => format!("lockstep.hash_word({salt}, {name})"),
+            Form::Word => format!("coalesce(lockstep.hash_word({salt}, {name}), {salt})"),
+            Form::Bytes => format!("coalesce(lockstep.hash_bytes({name}, {salt}), {salt})"),
+            Form::Uuid => format!("coalesce(uuid_hash_extended({name}, {salt}), {salt})"),
+            Form::Text => format!("lockstep.hash_bytes(concat({name}), {salt} + num_nulls({name}))"),
+        }
+    };
+    // Each column's salt is a large number of its own, so that no set of NULLs cancels out.
+    let salts = (1..).map(|number| (xxhash_rust::xxh3::xxh3_64_with_seed(&salt.to_be_bytes(), number) >> 34) as i32);
+    match columns.zip(salts).map(term).collect::<Vec<_>>().as_slice() {
+        [] => "1::bigint".into(),
+        // Without a last mixing, values that two rows have swapped would cancel in a bucket.
+        terms => format!("lockstep.hash_word(0, ({})::bigint)", terms.join(" # ")),
+    }
+}
