@@ -280,7 +280,12 @@ impl Cluster {
         if let Some(member) = self.roster.current().nodes.iter().find(|member| same(member)) {
             return Err(CommandError::Conflict(format!("node {} already has that name or address", member.name())));
         }
-        let member = Member { state: State::Inactive, added: true, ..Member::failed(&address, "it is being added") };
+        let member = Member {
+            state: State::Inactive,
+            added: true,
+            seal: Some(Seal::Broken),
+            ..Member::failed(&address, "it is being added")
+        };
         self.roster.change(|members| members.add(member)).await;
         drop(alone);
         let outcome = self.activate(&address.name, order).await;

@@ -57,9 +57,16 @@ pub async fn keep_rows(job: &Job, snapshot: &Snapshot, is_doomed: impl Fn(&str) 
 /// Drops everything in a database but Lockstep.
 pub async fn wipe(job: &Job, database: &str, scope: &Scope) -> Result {
     let mut workshop = Workshop::open(job, database, scope).await?;
-    let blank = |name: &str| !name.ends_with("schema public") && name != "extension plpgsql";
+    let is_standard = |name: &str| name == "schema public" || name == "extension plpgsql";
     workshop
-        .drop_all(|found| found.0.keys().map(String::as_str).filter(|name| blank(name)).map(String::from).collect())
+        .drop_all(|found| {
+            found
+                .0
+                .iter()
+                .filter(|(name, line)| line.removal.is_some() && !is_standard(name))
+                .map(|(name, _)| name.clone())
+                .collect()
+        })
         .await?;
     Ok(workshop
         .connection

@@ -132,10 +132,11 @@ fn nodes_are_added_and_removed_without_a_restart_and_that_lasts() {
     let mut cluster = Cluster::start();
     cluster.sql("CREATE TABLE t AS SELECT 1 n");
     let copy = cluster.node("b").clone_as("d");
-    let empty = Node::new(&cluster.sandbox, "e", &copy.server.programs, "");
+    let other = Node::new(&cluster.sandbox, "e", &copy.server.programs, "");
+    other.sql("CREATE TABLE theirs ()");
     cluster.sql("INSERT INTO t VALUES (2)");
     cluster.cli(&["add", "d", "127.0.0.1", &copy.address().to_string()]).unwrap();
-    assert_contains(&cluster.cli(&["add", "e", "127.0.0.1", &empty.address().to_string()]).unwrap_err(), "differs");
+    assert_contains(&cluster.cli(&["add", "e", "127.0.0.1", &other.address().to_string()]).unwrap_err(), "differs");
     cluster.cli(&["remove", "a"]).unwrap();
 
     cluster.stop_proxy(nix::sys::signal::Signal::SIGTERM);

@@ -35,7 +35,7 @@ fn a_row_missing_on_one_follower_fails_that_follower_and_no_other() {
     cluster.node("c").sql("DELETE FROM t");
     cluster.sql("UPDATE t SET n = 2");
     cluster.await_failure("c", "its table \"public\".\"t\" has 0 of 1 rows");
-    assert_eq!(cluster.http("POST", "/v1/nodes/c/activate").0, 409);
+    assert_eq!(cluster.http("POST", "/v1/nodes/c/activate?strategy=replay").0, 409);
     assert_eq!(cluster.states(), ["active", "active", "failed"]);
 }
 
@@ -186,7 +186,7 @@ fn a_session_whose_state_cannot_be_rebuilt_ends_with_57p01() {
         "SELECT pg_advisory_lock(1)",
         "DECLARE c CURSOR WITH HOLD FOR SELECT 1",
         "LISTEN news",
-        "SELECT set_config('app.x', 'y', false)",
+        "SELECT set_config('app.x', current_user, false)",
         "SELECT 'ok'::mood",
     ];
     let mut sessions = states.map(|state| {

@@ -65,7 +65,7 @@ const AWKWARD: &str = "
 
 #[test]
 fn only_the_rows_that_differ_are_changed_whatever_their_keys() {
-    let cluster = start(&format!("{CALM}\nfetch_size = 2\nmax_batch_size = 1"));
+    let cluster = start(&format!("{HEALING}\n[recovery]\nfetch_size = 2\nmax_batch_size = 1"));
     cluster.sql(AWKWARD);
     damage(
         &cluster,
@@ -291,7 +291,7 @@ fn no_code_of_an_ordinary_role_runs_with_more_rights_in_a_repair() {
 
 #[test]
 fn an_image_and_the_journal_rebuild_a_node_or_any_moment() {
-    let cluster = start(&format!("{CALM}\nimages_kept = 2"));
+    let cluster = start(&format!("{HEALING}\n[recovery]\nautomatic = false\nimages_kept = 2"));
     assert_contains(&cluster.http("POST", "/v1/nodes/c/activate?strategy=rollback").1, "there is no image");
     cluster.sql(AWKWARD);
     cluster.sql("CREATE DATABASE other");

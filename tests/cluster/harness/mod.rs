@@ -26,7 +26,7 @@ const PATIENCE: Duration = Duration::from_secs(90);
 /// Tests share a busy machine, where a follower can be slow without a fault.
 pub const HEALING: &str = "[timeouts]\nlag = '60s'\nnode = '20s'";
 /// The same, where a node that replay cannot bring back stays out, so that its reason can be seen.
-pub const CALM: &str = "[timeouts]\nlag = '60s'\nnode = '20s'\n[recovery]\nautomatic = false";
+pub const CALM: &str = "[recovery]\nautomatic = false\n[timeouts]\nlag = '60s'\nnode = '20s'";
 
 pub struct Cluster {
     proxy: Option<Child>,
@@ -144,7 +144,14 @@ impl Cluster {
             command.arg(format!("--nofile={limit}")).arg(serve.get_program()).args(serve.get_args());
         }
         self.proxy = Some(command.stderr(log).spawn().unwrap());
-        until("the admin port answers", || self.try_http("GET", "/health", None).is_some());
+        until("the admin port answers", || {
+            assert!(
+                self.proxy.as_mut().unwrap().try_wait().unwrap().is_none(),
+                "the proxy has stopped: {}",
+                self.log()
+            );
+            self.try_http("GET", "/health", None).is_some()
+        });
     }
 
     /// Starts the proxy, and waits until every node is active.
