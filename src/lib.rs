@@ -8,6 +8,7 @@
 //! |---|---|
 //! | [`cli`], `admin` | What operators touch |
 //! | `session` | One client |
+//! | [`ids`] | ID segments |
 //! | `cluster` | Members, health, failover, and the gate that commits wait at |
 //! | [`recovery`] | Comparing nodes and mending them, in components and strategies |
 //! | `capture`, `apply` | From the lead to the journal, and from the journal to a node |
@@ -21,6 +22,7 @@ mod capture;
 pub mod cli;
 mod cluster;
 pub mod config;
+pub mod ids;
 mod journal;
 mod net;
 mod node;

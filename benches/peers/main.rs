@@ -7,6 +7,7 @@ mod availability;
 #[path = "../../tests/cluster/harness/mod.rs"]
 #[allow(dead_code, unused_imports, reason = "the tests use the rest of it")]
 mod harness;
+mod ids;
 mod peers;
 mod reads;
 mod repair;
@@ -26,6 +27,7 @@ const BENCHMARKS: &[(&str, fn())] = &[
     ("failover", availability::failover),
     ("replay", availability::replay),
     ("lagging", availability::lagging),
+    ("ids", ids::ids),
     ("repair", repair::repair),
     ("tenfold", repair::tenfold),
 ];

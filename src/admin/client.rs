@@ -40,8 +40,13 @@ impl Client {
         self.read(self.agent.post(self.url(path)).header("Authorization", &self.authorization).send_json(body))
     }
 
-    pub fn delete(&self, path: &str) -> anyhow::Result<Value> {
-        self.read(self.agent.delete(self.url(path)).header("Authorization", &self.authorization).call())
+    /// A call without a body.
+    pub fn call(&self, method: &str, path: &str) -> anyhow::Result<Value> {
+        let request = ureq::http::Request::builder()
+            .method(method)
+            .uri(self.url(path))
+            .header("Authorization", &self.authorization);
+        self.read(self.agent.run(request.body("")?))
     }
 
     fn url(&self, path: &str) -> String {
@@ -51,10 +56,11 @@ impl Client {
     fn read<T: DeserializeOwned>(&self, response: Result<Response<ureq::Body>, ureq::Error>) -> anyhow::Result<T> {
         let response = response.with_context(|| format!("no proxy answers on the admin port {}", self.address))?;
         let status = response.status();
-        let answer: Value = serde_json::from_reader(std::io::BufReader::new(response.into_body().into_reader()))
+        let body = response.into_body().into_with_config().limit(u64::MAX).read_to_vec()?;
+        let answer: Value = serde_json::from_slice(if body.is_empty() { b"null" } else { &body })
             .with_context(|| format!("the admin port answered {status}"))?;
         if !status.is_success() {
-            bail!("{}", answer["error"].as_str().unwrap_or(status.as_str()));
+            bail!("{}", answer["error"].as_str().or(answer["msg"].as_str()).unwrap_or(status.as_str()));
         }
         Ok(serde_json::from_value(answer)?)
     }

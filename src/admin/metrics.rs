@@ -6,6 +6,7 @@ use std::time::Duration;
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
 
 use crate::cluster::{Cluster, State};
+use crate::ids::Counters;
 
 const SECONDS: &[f64] = &[0.0005, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0];
 /// Samples are folded into their buckets this often, whether or not anyone reads them.
@@ -29,6 +30,8 @@ impl Exporter {
             "apply_batches",
             "login_failures",
             "sessions_ended",
+            "id_rollbacks",
+            "verify_passes",
         ] {
             metrics::counter!(format!("lockstep_{name}_total")).increment(0);
         }
@@ -42,7 +45,8 @@ impl Exporter {
         Ok(Exporter(handle))
     }
 
-    pub fn render(&self, cluster: &Cluster) -> String {
+    pub fn render(&self, cluster: &Cluster, counters: &Counters) -> String {
+        metrics::gauge!("lockstep_id_counters_refused").set(counters.refused().len() as f64);
         let nodes = cluster.nodes();
         metrics::gauge!("lockstep_epoch").set(nodes.first().map_or(0, |node| node.epoch));
         metrics::gauge!("lockstep_journal_bytes").set(cluster.commits.journal.size() as f64);

@@ -1,6 +1,7 @@
 //! The admin port: HTTP and JSON, behind a bearer token.
 
 pub mod client;
+mod ids;
 mod metrics;
 
 use std::sync::Arc;
@@ -18,6 +19,7 @@ use subtle::ConstantTimeEq;
 
 use crate::cluster::{Cluster, CommandError, NodeStatus};
 use crate::config;
+use crate::ids::Counters;
 use crate::node::HOME;
 use crate::recovery::{Order, Report};
 
@@ -62,10 +64,12 @@ struct Log {
     node: Option<String>,
 }
 
-pub fn router(cluster: Arc<Cluster>) -> anyhow::Result<Router> {
+pub fn router(cluster: Arc<Cluster>, counters: Arc<Counters>) -> anyhow::Result<Router> {
     let exporter = metrics::Exporter::install()?;
     let router = Router::new()
-        .route("/metrics", get(async move |State(cluster): Shared| exporter.render(&cluster)))
+        .merge(ids::segments(counters.clone()))
+        .merge(ids::administration(counters.clone()))
+        .route("/metrics", get(async move |State(cluster): Shared| exporter.render(&cluster, &counters)))
         .route("/v1/nodes", get(nodes).post(add))
         .route("/v1/nodes/{name}", delete(remove))
         .route("/v1/nodes/{name}/activate", post(activate))
@@ -84,9 +88,15 @@ pub fn router(cluster: Arc<Cluster>) -> anyhow::Result<Router> {
 async fn authorize(State(cluster): Shared, request: Request, next: Next) -> Response {
     let credentials =
         request.headers().get(header::AUTHORIZATION).and_then(|value| value.as_bytes().split_at_checked(7));
-    let token = cluster.config.admin.token.expose().as_bytes();
-    if credentials.is_some_and(|(scheme, given)| scheme.eq_ignore_ascii_case(b"Bearer ") && given.ct_eq(token).into()) {
+    let given =
+        credentials.filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"Bearer ")).map_or(&[][..], |(_, given)| given);
+    let (config, draws) = (&cluster.config, request.uri().path().starts_with("/segments/"));
+    let mut tokens = config.ids.token.iter().filter(|_| draws).chain([&config.admin.token]);
+    if tokens.any(|token| given.ct_eq(token.expose().as_bytes()).into()) {
         return next.run(request).await;
+    }
+    if draws {
+        return ids::failure(StatusCode::UNAUTHORIZED, "401", "send a token as \"Authorization: Bearer TOKEN\"");
     }
     let body = Json(json!({ "error": "send the admin token as \"Authorization: Bearer TOKEN\"" }));
     (StatusCode::UNAUTHORIZED, [(header::WWW_AUTHENTICATE, "Bearer")], body).into_response()

@@ -22,7 +22,10 @@ pub struct Destination(Arc<Plan>);
 
 impl Loader {
     pub async fn connect(node: &Node, database: &str) -> Result<Loader> {
-        Ok(Loader { pipeline: Pipeline::connect(node, database, &[("synchronous_commit", "off")]).await? })
+        Ok(Loader {
+            pipeline: Pipeline::connect(node, database, &[("synchronous_commit", "off"), ("lock_timeout", "10s")])
+                .await?,
+        })
     }
 
     pub async fn destination(&mut self, table: &Table) -> Result<Destination> {

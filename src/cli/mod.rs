@@ -1,6 +1,7 @@
 //! The `lockstep` command.
 
 mod demo;
+mod ids;
 mod nodes;
 mod recover;
 mod remote;
@@ -71,6 +72,14 @@ enum Remote {
     },
     /// Compare the rows and schemas of the active nodes. It fails if they differ
     Verify {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// List, create and repair ID counters
+    Ids {
+        #[command(subcommand)]
+        command: Option<ids::Command>,
         /// Print JSON
         #[arg(long)]
         json: bool,

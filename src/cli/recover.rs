@@ -7,7 +7,7 @@ use anyhow::ensure;
 use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::{Value, json};
 
-use super::remote::{cell, table};
+use super::remote::{cell, encoded, table};
 use crate::admin::client::Client;
 use crate::cluster::{NodeStatus, Verdict};
 use crate::recovery::Report;
@@ -28,8 +28,8 @@ pub struct How {
 pub fn activate(client: &Client, node: &str, path: &str, how: &How, body: &Value) -> anyhow::Result<String> {
     let bar = ProgressBar::no_length()
         .with_style(ProgressStyle::with_template("{spinner} {msg} {wide_bar} {pos}/{len} tables, {elapsed}")?);
-    let strategy = percent_encoding::utf8_percent_encode(&how.strategy, percent_encoding::NON_ALPHANUMERIC);
-    let path = format!("{path}strategy={strategy}&force={}", how.force);
+
+    let path = format!("{path}strategy={}&force={}", encoded(&how.strategy), how.force);
     let answer = std::thread::scope(|scope| {
         let call = scope.spawn(|| client.post(&path, body));
         while !call.is_finished() && !bar.is_hidden() {

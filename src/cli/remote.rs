@@ -6,10 +6,11 @@ use anyhow::{bail, ensure};
 use comfy_table::{Table, presets};
 use serde_json::{Value, json};
 
-use super::{Remote, recover};
+use super::{Remote, ids, recover};
 use crate::admin::client::Client;
 use crate::cluster::NodeStatus;
 use crate::config::{self, Config};
+use crate::ids::Listing;
 
 pub fn run(config: &Config, command: Remote) -> anyhow::Result<()> {
     let client = Client::new(&config.admin);
@@ -20,7 +21,17 @@ pub fn run(config: &Config, command: Remote) -> anyhow::Result<()> {
     let act = |node: &str, action: &str| client.post(&format!("{}/{action}", path(node)?), &Value::Null);
     let text = match command {
         Remote::Status { json: true } => client.get::<Value>("/v1/nodes", &[])?.to_string(),
-        Remote::Status { json: false } => status(client.get("/v1/nodes", &[])?),
+        Remote::Status { json: false } => {
+            let refused = client
+                .get::<Vec<Listing>>("/v1/ids", &[])
+                .unwrap_or_default()
+                .into_iter()
+                .filter(|counter| counter.refused);
+            let warn = |Listing { namespace, name, .. }| {
+                format!("\n\nThe ID counter {namespace}/{name} was rolled back: run \"lockstep ids repair\"")
+            };
+            status(client.get("/v1/nodes", &[])?) + &refused.map(warn).collect::<String>()
+        }
         Remote::Activate { node, how, dry_run } => recover::activate(
             &client,
             &node,
@@ -28,6 +39,7 @@ pub fn run(config: &Config, command: Remote) -> anyhow::Result<()> {
             &how,
             &Value::Null,
         )?,
+        Remote::Ids { command, json } => ids::run(&client, command, json)?,
         Remote::Verify { json } => return recover::verify(&client, json),
         Remote::Image => format!("the image is in {}", cell(&client.post("/v1/images", &Value::Null)?["folder"])),
         Remote::Restore { until, host, port } => {
@@ -52,7 +64,7 @@ pub fn run(config: &Config, command: Remote) -> anyhow::Result<()> {
             recover::activate(&client, &node, "/v1/nodes?", &how, &json!({ "name": node, "host": host, "port": port }))?
         }
         Remote::Remove { node, force } => {
-            client.delete(&format!("{}?force={force}", path(&node)?)).map(|_| format!("{node} is removed"))?
+            client.call("DELETE", &format!("{}?force={force}", path(&node)?)).map(|_| format!("{node} is removed"))?
         }
         Remote::Names { database, node, compare, json } => {
             let log = |node: &Option<String>| {
@@ -94,6 +106,11 @@ fn comparison(left: &[Value], right: &[Value]) -> anyhow::Result<String> {
         None if left.len() != right.len() => bail!("one log has {} entries, and the other {}", left.len(), right.len()),
         None => Ok(format!("the logs are equal, with {} entries", left.len())),
     }
+}
+
+/// Text for a part of a URL.
+pub fn encoded(text: &str) -> String {
+    percent_encoding::utf8_percent_encode(text, percent_encoding::NON_ALPHANUMERIC).to_string()
 }
 
 /// A value for the terminal. Names come from users, so control characters are spelt out.

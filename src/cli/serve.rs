@@ -13,6 +13,7 @@ use super::Extensions;
 use crate::admin;
 use crate::cluster::Cluster;
 use crate::config::Config;
+use crate::ids::Counters;
 use crate::session::Server;
 
 /// `on_ready` is called once there is a lead.
@@ -46,9 +47,10 @@ async fn serve(
     let (mut terminate, mut interrupt, mut hangup) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?, signal(SignalKind::hangup())?);
     let (cluster, running) = Cluster::open(config, extensions.recovery)?;
+    let counters = Counters::open(cluster.clone())?;
     // It installs the recorder that the server takes its counters from.
-    let router = admin::router(cluster.clone())?;
-    let server = Server::new(cluster.clone())?;
+    let router = admin::router(cluster.clone(), counters.clone())?;
+    let server = Server::new(cluster.clone(), counters)?;
     let listeners = server.listen()?;
     let address = cluster.config.admin.listen;
     let admin_port = TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?;

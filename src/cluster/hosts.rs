@@ -67,6 +67,7 @@ pub struct Streak {
 pub struct Hosts {
     all: ArcSwap<Vec<Arc<Host>>>,
     turn: AtomicUsize,
+    renewals: AtomicU64,
 }
 
 impl Host {
@@ -173,8 +174,14 @@ impl Hosts {
         self.all.rcu(|all| all.iter().filter(|other| !Arc::ptr_eq(other, host)).cloned().collect::<Vec<_>>());
     }
 
+    /// Rises whenever a role, a database or the lead may have changed.
+    pub fn renewals(&self) -> u64 {
+        self.renewals.load(Ordering::SeqCst)
+    }
+
     /// Has every backend replaced before another session gets it.
     pub(super) fn renew(&self) {
+        self.renewals.fetch_add(1, Ordering::SeqCst);
         self.all.load().iter().for_each(|host| host.pool.renew());
     }
 

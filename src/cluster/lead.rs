@@ -32,6 +32,8 @@ pub struct Lead {
     pub(super) epoch: AtomicU32,
     pub(super) server_start: String,
     pub(super) home: Lazy,
+    /// For the proxy's own writes, which can wait for a lock.
+    pub(super) writer: Lazy,
     pub(super) databases: Mutex<BTreeMap<String, Arc<Database>>>,
     /// Held while a database is being created, renamed or dropped.
     pub(super) changing_databases: Arc<tokio::sync::Mutex<()>>,
@@ -74,6 +76,7 @@ impl Lead {
             epoch: AtomicU32::new(members.epoch),
             server_start: server_start.into(),
             home: Lazy::new(node, HOME),
+            writer: Lazy::new(node, HOME),
             databases: Mutex::default(),
             changing_databases: Arc::default(),
             lost: stopped.child_token(),

@@ -28,6 +28,7 @@ mod source;
 mod store;
 mod tend;
 mod verification;
+mod writes;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;

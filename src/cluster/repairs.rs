@@ -125,7 +125,7 @@ impl Cluster {
 
         let job = Listed(
             &self.repairs,
-            Arc::new(Job::new(&self.site, node.clone(), order.force, member.seal == Some(Seal::Drifted))),
+            Arc::new(Job::new(&self.site, node.clone(), order.force, is_damaged || member.seal == Some(Seal::Drifted))),
         );
         self.repairs.jobs.lock().insert(name.into(), job.1.clone());
         slots::end_connections(&mut hold.connection, None).await?;

@@ -5,7 +5,7 @@ mod recovery;
 use std::collections::HashSet;
 use std::fmt;
 use std::net::{Ipv4Addr, SocketAddr};
-use std::num::{NonZeroU16, NonZeroUsize};
+use std::num::{NonZeroU16, NonZeroU32, NonZeroUsize};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -53,6 +53,9 @@ pub struct Config {
     /// The journal's size.
     #[serde(default)]
     pub journal: Journal,
+    /// ID counters.
+    #[serde(default)]
+    pub ids: Ids,
     /// How nodes are mended.
     #[serde(default)]
     pub recovery: Recovery,
@@ -103,6 +106,16 @@ pub struct Pool {
     /// One that is unused for this long is closed.
     #[serde(deserialize_with = "positive_duration")]
     pub idle: Duration,
+}
+
+/// The `[ids]` table.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct Ids {
+    /// A bearer token that draws IDs and does nothing else.
+    pub token: Option<Secret>,
+    /// How many counters there can be.
+    pub max_counters: NonZeroU32,
 }
 
 /// The `[tls]` table.
@@ -315,6 +328,12 @@ impl Journal {
 impl Default for Journal {
     fn default() -> Self {
         Journal { max_size: Spanned::new(0..0, ByteSize::gib(1)) }
+    }
+}
+
+impl Default for Ids {
+    fn default() -> Self {
+        Ids { token: None, max_counters: const { NonZeroU32::new(10_000).unwrap() } }
     }
 }
 

@@ -13,6 +13,7 @@ const INSTALL: &str = concat!(
     include_str!("sql/ddl.sql"),
     include_str!("sql/apply.sql"),
     include_str!("sql/repair.sql"),
+    include_str!("sql/ids.sql"),
     include_str!("sql/seal.sql"),
 );
 

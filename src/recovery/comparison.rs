@@ -10,10 +10,11 @@ use serde::{Deserialize, Serialize};
 use super::difference::{Delta, Side};
 use super::rounds::{Handler, Round};
 use super::setbacks::{Disturbed, Setbacks};
-use super::snapshot::Snapshot;
+use super::snapshot::{Snapshot, has_record};
 use super::table::Table;
 use super::{BoxFuture, Result, Site, TableReport};
 use crate::config::Tuning;
+use crate::journal::record::Record;
 use crate::node::fingerprint::{Fingerprint, Scope};
 use crate::wire::copy_text;
 
@@ -137,9 +138,14 @@ impl Comparer<'_> {
         let mut setbacks = Setbacks::default();
         loop {
             let attempt = async {
-                let snapshots = pair().await?;
+                let (before, snapshots) = (self.site.journal.last(), pair().await?);
                 let found = self.schemas(snapshots.each_ref()).await?;
                 if !found.is_empty() {
+                    // Roles change in any database's history, so one position does not pin them.
+                    anyhow::ensure!(
+                        !has_record(self.site, before, Record::changes_access).await?,
+                        Disturbed("roles".into())
+                    );
                     snapshots[0].require_same_schema(self.site).await?;
                 }
                 Ok(found)

@@ -5,7 +5,7 @@ use std::time::SystemTime;
 use anyhow::{bail, ensure};
 
 use super::comparison::{Comparer, Difference, summary};
-use super::globals::Globals;
+use super::globals::{Globals, Past};
 use super::setbacks::Setbacks;
 use super::snapshot::{Cut, Snapshot};
 use super::stamp::Stamp;
@@ -112,15 +112,15 @@ impl Component for Wipe {
     }
 
     fn recover<'a>(&'a self, job: &'a Job) -> BoxFuture<'a, Result> {
-        Box::pin(wipe(job))
+        Box::pin(wipe(job, job.databases()))
     }
 }
 
-pub async fn wipe(job: &Job) -> Result {
+pub async fn wipe(job: &Job, databases: Vec<String>) -> Result {
     job.take_over().await?;
     let scope = job.scope(false).await?;
     for database in job.node.databases().await? {
-        if scope.databases.contains(&database) {
+        if databases.contains(&database) {
             install::install(&mut job.connect(&database).await?).await?;
             schema::wipe(job, &database, &scope).await?;
         }
@@ -152,8 +152,7 @@ impl Component for Diff {
 async fn synchronize(job: &Job) -> Result {
     let (cut, scope) = (Cut::take(&job.site).await?, job.scope(false).await?);
     let globals = Globals::read(&mut cut.0[HOME].connect().await?, &scope.databases).await?;
-    job.site.source.catch_up(HOME).await?;
-    globals.put_databases(job, &schema::missed_renames(job, &cut.0[HOME]).await?).await?;
+    globals.put_databases(job, &Past::read(job).await?).await?;
     globals.put_states(job).await?;
     let (floor, mut stamps) = (cut.floor(), Vec::new());
     for (database, source) in cut.0 {

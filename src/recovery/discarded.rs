@@ -28,26 +28,27 @@ pub struct Discarded {
     path: PathBuf,
     /// The file shares a disk with the journal, which must not fill up.
     length_max: u64,
-    /// Past that length the repair goes on without keeping more.
-    may_lose: bool,
+    /// Past that length the repair fails. Otherwise it goes on without keeping more.
+    must_keep: AtomicBool,
     is_keeping: AtomicBool,
     file: Mutex<Option<File>>,
 }
 
 impl Discarded {
-    pub fn new(config: &Config, node: &str, may_lose: bool) -> Discarded {
+    pub fn new(config: &Config, node: &str) -> Discarded {
         let name = format!("{node}-{}.jsonl", humantime::format_rfc3339_millis(SystemTime::now()));
         let path = config.data_dir.join("discarded").join(name);
         Discarded {
             path,
             length_max: config.journal.max_size(),
-            may_lose,
+            must_keep: AtomicBool::new(false),
             is_keeping: AtomicBool::new(false),
             file: Mutex::new(None),
         }
     }
 
-    pub fn set_keeping(&self, is_keeping: bool) {
+    pub fn set_keeping(&self, is_keeping: bool, must_keep: bool) {
+        self.must_keep.store(must_keep, Ordering::Relaxed);
         self.is_keeping.store(is_keeping, Ordering::Relaxed);
     }
 
@@ -102,10 +103,11 @@ impl Discarded {
         };
         if file.metadata()?.len() + text.len() as u64 > self.length_max {
             ensure!(
-                self.may_lose,
+                !self.must_keep.load(Ordering::Relaxed),
                 "they take more than journal.max_size. Copy the node elsewhere, and activate it with force"
             );
-            self.set_keeping(false);
+            tracing::warn!("{} has reached journal.max_size, and gets no more rows", self.path.display());
+            self.set_keeping(false, false);
         } else {
             file.write_all(text)?;
         }

@@ -88,10 +88,10 @@ pub async fn restore(
         let outcome = if is(&[&["copy"]]) {
             load(&mut loader, &tokens, &mut script).await?;
             Ok(())
-        } else if let Some(table) = checked_table(&tokens, &statement) {
+        } else if let Some((function, object)) = checked_object(&tokens, &statement) {
             let as_owner = format!(
-                "SELECT lockstep.untame(), lockstep.as_owner({}, {}), lockstep.tame()",
-                crate::sql::literal(table),
+                "SELECT lockstep.untame(), lockstep.{function}({}, {}), lockstep.tame()",
+                crate::sql::literal(object),
                 crate::sql::literal(&statement)
             );
             run(job, database, &mut connection, &as_owner).await
@@ -170,16 +170,17 @@ fn as_first_written(tokens: &[Token], statement: &str) -> String {
     text + &statement[copied..]
 }
 
-/// The table of an ALTER TABLE that adds a check, which would run on its rows.
-fn checked_table<'a>(tokens: &[Token], statement: &'a str) -> Option<&'a str> {
+/// For a statement that adds a check, which would run on existing rows: the function that runs it as
+/// the owner, and the table or the domain.
+fn checked_object<'a>(tokens: &[Token], statement: &'a str) -> Option<(&'static str, &'a str)> {
     let start = 2 + usize::from(tokens.get(2)?.is("only"));
     let [schema, _, table, add, constraint, _, check] = tokens.get(start..start + 7)? else { return None };
     (tokens[0].is("alter")
-        && tokens[1].is("table")
+        && tokens[1].is_any(&["table", "domain"])
         && add.is("add")
         && constraint.is("constraint")
         && check.is("check"))
-    .then(|| &statement[schema.start..table.end()])
+    .then(|| (if tokens[1].is("table") { "as_owner" } else { "as_type_owner" }, &statement[schema.start..table.end()]))
 }
 
 /// Loads the rows that follow `COPY schema.table (columns) FROM stdin`.

@@ -1,6 +1,6 @@
 //! What a node's databases share: roles, and the databases themselves.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, ensure};
 use serde::{Deserialize, Serialize};
@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::snapshot::Snapshot;
 use super::{Job, Result, Site, schema};
 use crate::node::fingerprint::{Fingerprint, Scope};
+use crate::node::progress::Progress;
 use crate::node::{Connection, HOME, Node, install};
 use crate::sql;
 
@@ -54,6 +55,38 @@ struct State {
     removal: Option<String>,
 }
 
+/// What the lead's name log says of databases.
+#[derive(Default)]
+pub struct Past {
+    /// Every name that one of the cluster's has had.
+    pub names: BTreeSet<String>,
+    /// The renames that the node has missed, in order.
+    pub renames: Vec<(String, String)>,
+}
+
+impl Past {
+    pub async fn read(job: &Job) -> Result<Past> {
+        job.site.source.catch_up(HOME).await?;
+        let from = schema::last_named(&mut job.connect(HOME).await?).await?.unwrap_or_default();
+        let sql = "SELECT name, old_name, (epoch, lsn) > ($1, $2) FROM lockstep.names WHERE kind = 'database' ORDER BY epoch, lsn";
+        let entries = job
+            .site
+            .source
+            .lead()
+            .await?
+            .connect(HOME)
+            .await?
+            .query(sql, &[&from.epoch.to_string(), &from.lsn.to_string()])
+            .await?;
+        let names = entries.iter().flat_map(|entry| [entry.optional(0), entry.optional(1)]).flatten().map(String::from);
+        let renames = entries
+            .iter()
+            .filter(|entry| entry.is_true(2))
+            .filter_map(|entry| Some((entry.optional(1)?.into(), entry.text(0).into())));
+        Ok(Past { names: names.chain(job.databases()).collect(), renames: renames.collect() })
+    }
+}
+
 pub(crate) async fn provenance(site: &Site, node: &Node) -> Result<Provenance> {
     let (is_member, ours) = (site.source.knows(node).await?, site.journal.heads().1);
     for database in node.databases().await? {
@@ -84,8 +117,12 @@ impl Globals {
         })
     }
 
+    pub fn database_names(&self) -> Vec<String> {
+        self.databases.keys().cloned().collect()
+    }
+
     async fn of(&self, home: &mut Connection) -> Result<Globals> {
-        Globals::read(home, &self.databases.keys().cloned().collect::<Vec<_>>()).await
+        Globals::read(home, &self.database_names()).await
     }
 
     fn digests(&self) -> BTreeMap<(&str, &str), &str> {
@@ -93,9 +130,9 @@ impl Globals {
     }
 
     /// Gives the node these databases, each with Lockstep in it, and no others of the cluster's.
-    pub async fn put_databases(&self, job: &Job, renames: &[(String, String)]) -> Result {
+    pub async fn put_databases(&self, job: &Job, past: &Past) -> Result {
         let (mut home, mut existing) = (job.connect(HOME).await?, job.node.databases().await?);
-        for (old, new) in renames {
+        for (old, new) in &past.renames {
             if existing.contains(old) && !existing.contains(new) {
                 home.script(&format!("ALTER DATABASE {} RENAME TO {}", sql::identifier(old), sql::identifier(new)))
                     .await?;
@@ -106,7 +143,12 @@ impl Globals {
         for name in &existing {
             let is_unfit = match self.databases.get(name) {
                 Some((locale, _)) => found.get(name).is_none_or(|(own, _)| own != locale),
-                None => job.force || install::is_installed(&mut job.connect(name).await?).await?,
+                // One that was made by hand has Lockstep in it too, from its template. One with a tenure may never have been acknowledged.
+                None => {
+                    job.force
+                        || past.names.contains(name)
+                        || Progress::read(&job.node, name).await?.is_some_and(|progress| !progress.tenure.is_empty())
+                }
             };
             if is_unfit {
                 ensure!(
@@ -114,7 +156,7 @@ impl Globals {
                     "its database \"{HOME}\" has another encoding or locale than the lead's: run initdb there with the lead's"
                 );
                 job.tally().note(HOME, &format!("database {name}"));
-                if job.discarded.is_keeping() && self.databases.contains_key(name) {
+                if job.discarded.is_keeping() {
                     schema::keep_rows(job, &Snapshot::of(&job.node, name).await?, |_| true).await?;
                 }
                 home.query("UPDATE pg_database SET datistemplate = false WHERE datname = $1", &[name]).await?;

@@ -15,12 +15,13 @@ use anyhow::{Context, ensure};
 use serde::{Deserialize, Serialize};
 use tokio::task::spawn_blocking;
 
-use super::globals::Globals;
+use super::globals::{Globals, Past};
 use super::setbacks::Setbacks;
 use super::snapshot::Cut;
 use super::stamp::Stamp;
 use super::{BoxFuture, Checkpoint, Component, Job, Provenance, Result, Service, Site, components, dump, provenance};
 use crate::apply::Applier;
+use crate::journal::record::Verb;
 use crate::journal::{self, Cursor, block};
 use crate::node::{HOME, install};
 use crate::position::{Index, Position};
@@ -93,8 +94,8 @@ impl Component for Image {
     fn recover<'a>(&'a self, job: &'a Job) -> BoxFuture<'a, Result> {
         Box::pin(async {
             let (folder, manifest) = Images(&job.site).newest(|_| true).await?;
-            components::wipe(job).await?;
-            manifest.put(job, &folder).await?;
+            components::wipe(job, [job.databases(), manifest.globals.database_names()].concat()).await?;
+            manifest.put(job, &folder, &Past { renames: Vec::new(), ..Past::read(job).await? }).await?;
             job.release().await
         })
     }
@@ -146,7 +147,7 @@ impl Images<'_> {
             let (stamp, file) = (Stamp::read(self.0, &source).await?, dump_file(draft, number));
             block::create(&file)?;
             dump::dump(self.0, &source, &[], Some(&file)).await?;
-            source.require_same_schema(self.0).await?;
+            source.require_only(self.0, &[Verb::Create]).await?;
             databases.insert(name, (stamp, checksum(file).await?));
         }
         let manifest =
@@ -192,7 +193,7 @@ impl Images<'_> {
         let (folder, manifest) = self.newest(is_early).await.context("cannot go back to that moment")?;
         let last = self.last_before(manifest.span.1, until).await?;
         install::install(&mut job.connect(HOME).await?).await?;
-        manifest.put(job, &folder).await?;
+        manifest.put(job, &folder, &Past::default()).await?;
         let mut applier = Applier::open(&job.node, &self.0.journal, 0).await?;
         applier.advance_to(last).await?;
         let positions =
@@ -226,8 +227,8 @@ impl Images<'_> {
 
 impl Manifest {
     /// Fills a node whose databases are empty.
-    async fn put(&self, job: &Job, folder: &Path) -> Result {
-        self.globals.put_databases(job, &[]).await?;
+    async fn put(&self, job: &Job, folder: &Path, past: &Past) -> Result {
+        self.globals.put_databases(job, past).await?;
         self.globals.put_states(job).await?;
         self.globals.remove_other_roles(job).await?;
         for (number, (database, (stamp, _))) in self.databases.iter().enumerate() {

@@ -44,7 +44,7 @@ pub struct Job {
 
 impl Job {
     pub(crate) fn new(site: &Arc<Site>, node: Node, force: bool, is_precious: bool) -> Job {
-        let discarded = Discarded::new(&site.config, node.name(), force);
+        let discarded = Discarded::new(&site.config, node.name());
         let tuning = Mutex::new(site.config.recovery.tuning(None));
         Job { site: site.clone(), node, force, discarded, is_precious, tuning, report: Mutex::default() }
     }
@@ -109,9 +109,11 @@ impl Job {
         let mut home = self.node.connect(HOME).await?;
         install::install(&mut home).await?;
         // What a former lead has that no other node has is worth keeping, also in a later attempt.
-        let mark = "UPDATE lockstep.progress SET repair = CASE WHEN repair = 'keeping' OR tenure <> '' OR $1 THEN 'keeping' ELSE 'begun' END RETURNING repair";
-        let keeps = home.row(mark, &[&self.is_precious.to_string()]).await?.text(0) == "keeping";
-        self.discarded.set_keeping(keeps);
+        let mark =
+            "UPDATE lockstep.progress SET repair = CASE WHEN repair = 'former lead' OR tenure <> '' THEN 'former lead'
+            WHEN repair = 'keeping' OR $1 THEN 'keeping' ELSE 'begun' END RETURNING repair";
+        let mark = home.row(mark, &[&self.is_precious.to_string()]).await?;
+        self.discarded.set_keeping(mark.text(0) != "begun", mark.text(0) == "former lead" && !self.force);
         slots::drop_all(&mut home).await?;
         self.site.source.enrol(&self.node).await.context("cannot store the member list on it")
     }

@@ -80,7 +80,8 @@ pub async fn rows(job: &Job) -> Result {
     let site = &job.site;
     let mut applier = Applier::open_for_repair(&job.node, &site.journal, site.source.term().0).await?;
     let (mut dirty, start) = (BTreeMap::new(), applier.applied());
-    for database in applier.positions().into_keys() {
+    let ours = job.databases();
+    for database in applier.positions().into_keys().filter(|database| ours.contains(database)) {
         let tables: BTreeSet<u32> =
             Table::all(&mut job.connect(&database).await?).await?.values().map(|table| table.oid).collect();
         applier.pass_over(&database, &tables);

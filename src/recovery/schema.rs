@@ -12,7 +12,7 @@ use super::snapshot::Snapshot;
 use super::table::Table;
 use super::{Job, Result, dump};
 use crate::node::fingerprint::{Fingerprint, Scope};
-use crate::node::{self, Connection, HOME};
+use crate::node::{self, Connection};
 use crate::position::Position;
 
 /// Dropping one thing can take a column from another, which then differs too.
@@ -210,12 +210,4 @@ impl<'a> Workshop<'a> {
         }
         Ok(())
     }
-}
-
-/// The renames of databases that a node has missed, in order.
-pub async fn missed_renames(job: &Job, home: &Snapshot) -> Result<Vec<(String, String)>> {
-    let from = last_named(&mut job.connect(HOME).await?).await?.unwrap_or_default();
-    let sql = "SELECT old_name, name FROM lockstep.names WHERE kind = 'database' AND operation = 'rename' AND (epoch, lsn) > ($1, $2) ORDER BY epoch, lsn";
-    let renames = home.present.query(sql, &[&from.epoch.to_string(), &from.lsn.to_string()]).await?;
-    Ok(renames.iter().map(|row| (row.text(0).into(), row.text(1).into())).collect())
 }

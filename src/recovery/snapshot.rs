@@ -21,7 +21,7 @@ use crate::sql;
 
 const YIELD_INTERVAL: Duration = Duration::from_millis(100);
 const GIVE_WAY: &str = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE application_name = $1
-    AND pid IN (SELECT unnest(pg_blocking_pids(pid)) FROM pg_stat_activity WHERE wait_event_type = 'Lock' AND application_name <> $1)";
+    AND pid IN (SELECT unnest(pg_blocking_pids(pid)) FROM pg_stat_activity WHERE wait_event_type = 'Lock' AND application_name !~ '^lockstep proxy \\w+ reading ')";
 
 /// The cluster, as the place that good data comes from.
 pub(crate) trait Source: Send + Sync {
@@ -146,11 +146,15 @@ impl Snapshot {
     /// Fails if DDL has altered or dropped anything since. The server prints definitions from the
     /// present catalog, so what has been read of them holds only if none has.
     pub async fn require_same_schema(&self, site: &Site) -> Result {
+        self.require_only(site, &[Verb::Create, Verb::Truncate]).await
+    }
+
+    /// Fails if its database has had any other operation since. An old snapshot reads a truncated table as empty.
+    pub async fn require_only(&self, site: &Site, allowed: &[Verb]) -> Result {
         site.source.catch_up(&self.database).await?;
         let alters = |record: &Record| {
             let mut entries = record.operations.iter().flat_map(|operation| &operation.entries);
-            record.database == self.database
-                && entries.any(|entry| !matches!(entry.operation, Verb::Create | Verb::Truncate))
+            record.database == self.database && entries.any(|entry| !allowed.contains(&entry.operation))
         };
         ensure!(
             !has_record(site, self.index, alters).await?,

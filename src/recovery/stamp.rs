@@ -1,5 +1,5 @@
 //! What makes a database that equals a snapshot a part of the journal's history: its sequences, its
-//! name log, what Lockstep keeps about its tables, and its position.
+//! name log, its ID counters, what Lockstep keeps about its tables, and its position.
 
 use serde::{Deserialize, Serialize};
 
@@ -11,6 +11,10 @@ use crate::sql;
 
 const NAMES_AT_ONCE: usize = 2000;
 const STATEMENTS: &str = "SELECT lockstep.sequence_settings() UNION ALL SELECT lockstep.keyless_settings()
+    UNION ALL SELECT 'DELETE FROM lockstep.id_segments'
+    UNION ALL SELECT format('INSERT INTO lockstep.id_segments SELECT (%L::lockstep.id_segments).*', s) FROM lockstep.id_segments s
+    UNION ALL SELECT format('SELECT lockstep.put_privileges(%L, NULL, %L, %L, %L, %L)', type, object_names, object_args, proowner::regrole, proacl)
+        FROM pg_proc, pg_identify_object_as_address(tableoid, oid, 0) WHERE oid IN ('lockstep.next_id'::regproc, 'lockstep.next_segment'::regproc)
     UNION ALL SELECT format('SELECT lockstep.put(%L, %L, %L)', kind, name, state) FROM lockstep.states WHERE kind IN ('invalid index', 'pending detach')";
 const VIEWS: &str = "SELECT oid::regclass FROM pg_class WHERE relkind = 'm' AND relispopulated";
 
@@ -67,10 +71,9 @@ impl Stamp {
     }
 
     pub async fn refresh_views(&self, job: &Job, database: &str) -> Result {
-        if !self.views.is_empty() {
-            let sql = "SELECT lockstep.refresh_views(ARRAY(SELECT to_regclass(name) FROM unnest($1::text[]) name))";
-            job.connect(database).await?.query(sql, &[&sql::array(&self.views)]).await?;
-        }
-        Ok(())
+        let sql = format!(
+            "SELECT lockstep.refresh_views(ARRAY(SELECT to_regclass(name) FROM unnest($1::text[]) name UNION {VIEWS}))"
+        );
+        Ok(job.connect(database).await?.query(&sql, &[&sql::array(&self.views)]).await.map(drop)?)
     }
 }

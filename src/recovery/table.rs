@@ -12,7 +12,7 @@ use crate::journal::change;
 use crate::node::Connection;
 use crate::sql;
 
-const TABLES: &str = "SELECT json_build_object('oid', c.oid::bigint, 'name', c.oid::regclass, 'schema', nspname, 'own_name', relname,
+const TABLES: &str = "SELECT json_build_object('oid', c.oid::bigint, 'name', format('%I.%I', nspname, relname), 'schema', nspname, 'own_name', relname,
         'file', relfilenode::bigint, 'pages', relpages, 'density', CASE WHEN relpages > 0 AND reltuples > 0 THEN reltuples / relpages ELSE 60 END,
         'is_superusers', (SELECT bool_and(rolsuper) FROM pg_authid WHERE oid IN (relowner,
             CASE nspowner WHEN 'pg_database_owner'::regrole THEN (SELECT datdba FROM pg_database WHERE datname = current_database()) ELSE nspowner END)),

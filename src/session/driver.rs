@@ -51,6 +51,8 @@ pub struct Session<'a> {
     pub admission: Option<Admission>,
     /// A transaction id older than any that the open transaction has.
     pub horizon: u32,
+    /// The version of the roles when it began.
+    pub roles: u64,
     pub flight: Option<Flight>,
     pub tickets: Vec<Ticket>,
     pub permit: Option<Permit>,
@@ -84,6 +86,7 @@ impl Session<'_> {
             cancel: registration.target.clone(),
             admission: None,
             horizon: 0,
+            roles: 0,
             flight: None,
             tickets: Vec::new(),
             permit: None,
@@ -114,7 +117,9 @@ impl Session<'_> {
                 Ok(Step::Transfer) if self.client_is_gone && !self.has_work_left() => return Refused(None),
                 Ok(Step::Transfer) if self.is_in_doubt() => Box::pin(self.await_catalog()).await.err(),
                 Ok(Step::Transfer) => self.transfer().await.err(),
+                Ok(Step::Begin) if self.draw_alone().await => None,
                 Ok(Step::Begin) => self.begin().await.err(),
+                Ok(Step::Draw(call)) => Box::pin(self.draw(*call)).await,
                 Ok(Step::Vet) => self.go_on().await.err(),
                 Ok(Step::Leave) => Some(Loss::Unsuitable),
                 Ok(Step::Settle(_)) if self.excursion.is_some() => self.settle_excursion().await.err(),
@@ -153,15 +158,7 @@ impl Session<'_> {
             return Ok(Step::Fatal(Report::fatal(code::ADMIN_SHUTDOWN, "the lead has changed")));
         }
         self.relay.refusal = self.server.cluster.write_refusal();
-        let mut unused = (BytesMut::new(), BytesMut::new());
-        let backend = self.excursion.as_mut().map(|excursion| &mut excursion.backend).or(self.link.backend.as_mut());
-        let (from_lead, to_lead) = match backend.map(|backend| backend.socket()) {
-            Some(node) => (&mut node.input, &mut node.output),
-            None => (&mut unused.0, &mut unused.1),
-        };
-        let mut pipes =
-            Pipes { from_client: &mut self.client.input, to_client: &mut self.client.output, from_lead, to_lead };
-        let step = self.relay.advance(&mut pipes);
+        let step = self.with_pipes(Relay::advance);
 
         if !self.relay.is_committing() {
             self.tickets.clear();
@@ -177,10 +174,22 @@ impl Session<'_> {
         step
     }
 
+    pub fn with_pipes<T>(&mut self, action: impl FnOnce(&mut Relay, &mut Pipes) -> T) -> T {
+        let mut unused = (BytesMut::new(), BytesMut::new());
+        let backend = self.excursion.as_mut().map(|excursion| &mut excursion.backend).or(self.link.backend.as_mut());
+        let (from_lead, to_lead) = match backend.map(|backend| backend.socket()) {
+            Some(node) => (&mut node.input, &mut node.output),
+            None => (&mut unused.0, &mut unused.1),
+        };
+        let mut pipes =
+            Pipes { from_client: &mut self.client.input, to_client: &mut self.client.output, from_lead, to_lead };
+        action(&mut self.relay, &mut pipes)
+    }
+
     /// Tells the relay what it needs to know of the lead for one transaction.
     pub fn enter(&mut self) {
         let database = &self.link.database;
-        self.horizon = database.horizon();
+        (self.horizon, self.roles) = (database.horizon(), self.server.cluster.hosts.renewals());
         self.relay.begin(Context { known: database.known(), ticket_function: database.ticket_function });
     }
 

@@ -1,6 +1,7 @@
 //! Clients: accepting them, logging them in, and relaying for each.
 
 mod cancel;
+mod drawing;
 mod driver;
 mod link;
 mod login;
@@ -22,6 +23,7 @@ use tokio_util::task::TaskTracker;
 
 use crate::cluster::Cluster;
 use crate::config::PoolMode;
+use crate::ids::Counters;
 use crate::net::{self, ServerTls};
 use login::Incoming;
 use relay::Reason;
@@ -35,6 +37,7 @@ const RESERVED_DESCRIPTORS: u64 = 512;
 /// What all sessions share.
 pub struct Server {
     cluster: Arc<Cluster>,
+    counters: Arc<Counters>,
     tls: Option<ServerTls>,
     cancels: cancel::Registry,
     /// Makes the salts of users who do not exist.
@@ -72,13 +75,14 @@ pub struct Listeners {
 }
 
 impl Server {
-    pub fn new(cluster: Arc<Cluster>) -> anyhow::Result<Arc<Server>> {
+    pub fn new(cluster: Arc<Cluster>, counters: Arc<Counters>) -> anyhow::Result<Arc<Server>> {
         let config = &cluster.config;
         let tls = config.tls.as_ref().map(|tls| ServerTls::load(&tls.certificate, &tls.key)).transpose()?;
         let mock_secret = [config.admin.token.expose(), config.backend.password.expose()].concat().into_bytes();
         let clients_max = spare_descriptors()? / if config.pool_mode == PoolMode::Session { 2 } else { 1 };
         Ok(Arc::new(Server {
             cluster,
+            counters,
             tls,
             cancels: cancel::Registry::default(),
             mock_secret,

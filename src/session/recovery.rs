@@ -169,13 +169,16 @@ impl Session<'_> {
     /// An idle session takes a new backend only when its client needs one, which spares the new
     /// lead a rush. One that is known to be beyond saving ends at once.
     async fn resume_idle(&mut self) -> Result<(), Refused> {
-        if self.relay.memory.obstacle(&Known::default(), None).is_none() {
+        while self.relay.memory.obstacle(&Known::default(), None).is_none() {
             self.client.flush().await.map_err(|_| Refused(None))?;
             if self.client.input.is_empty() {
                 self.client.fill().await.map_err(|_| Refused(None))?;
             }
             if self.client.input[0] == b'X' {
                 return Err(Refused(None));
+            }
+            if !self.draw_alone().await {
+                break;
             }
         }
         self.reconnect(&Opening::default()).await

@@ -4,6 +4,7 @@
 //! reply wait for a fence, and in doubt a statement is taken to do everything.
 
 pub mod ddl;
+pub mod draw;
 pub mod effects;
 pub mod lexer;
 pub mod statement;

@@ -2,6 +2,7 @@
 
 use bytes::Bytes;
 
+use super::draw::Draw;
 use super::effects::{DEFINING_WORDS, Flags, Form, Mentions};
 use super::lexer::{Dialect, Kind as TokenKind, Lexer, Token};
 
@@ -41,6 +42,7 @@ pub enum Kind {
     SelfCommitting,
     Database(DatabaseCommand),
     Refused(Refusal),
+    Draw(Draw),
     /// What changes nothing that is replicated: SHOW, SAVEPOINT, VACUUM.
     Inert,
     Other,
@@ -122,7 +124,11 @@ impl Statement {
         let lexer = Lexer::new(text, dialect);
         let first = lexer.clone().next();
         let kind = match first {
-            Some(first) if first.is("select") => set_config(lexer.clone()).unwrap_or(Kind::Other),
+            Some(first) if first.is("select") => {
+                let mut rest = lexer.clone();
+                rest.next();
+                set_config(rest.clone()).or_else(|| Draw::parse(rest).map(Kind::Draw)).unwrap_or(Kind::Other)
+            }
             Some(first) if first.is_any(&["insert", "update", "delete", "with", "values"]) => Kind::Other,
             _ => {
                 kind(&lexer.clone().take_while(|token| !token.is(";")).take(LEADING_TOKENS).collect::<Vec<_>>(), &lexer)
@@ -132,9 +138,12 @@ impl Statement {
             Kind::Begin(_) | Kind::Commit { .. } | Kind::Rollback { .. } | Kind::RollbackToSavepoint | Kind::Inert => {
                 Mentions::default()
             }
-            Kind::Deallocate(_) | Kind::DiscardAll | Kind::Refused(_) | Kind::Set(_) | Kind::SetLocal(_) => {
-                Mentions::default()
-            }
+            Kind::Deallocate(_)
+            | Kind::DiscardAll
+            | Kind::Refused(_)
+            | Kind::Set(_)
+            | Kind::SetLocal(_)
+            | Kind::Draw(_) => Mentions::default(),
             _ => Mentions::of(text, dialect, Form::Statement),
         };
         mentions.flags.set(Flags::HINTED, is_hinted);
@@ -284,8 +293,7 @@ fn kind(leading: &[Token], whole: &Lexer) -> Kind {
 
 /// `SELECT set_config('name', 'value', false)` is a SET in other words, and frameworks send it at the start.
 fn set_config(lexer: Lexer) -> Option<Kind> {
-    let mut tokens =
-        lexer.skip(1).skip_while(|token| token.is_any(&["pg_catalog", "."])).filter(|token| !token.is(";"));
+    let mut tokens = lexer.skip_while(|token| token.is_any(&["pg_catalog", "."])).filter(|token| !token.is(";"));
     tokens.next().filter(|token| token.is("set_config"))?;
     let [open, name, _, value, _, local, close] = *tokens.take(8).collect::<Vec<_>>() else { return None };
     let is_plain =

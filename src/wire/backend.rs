@@ -12,6 +12,9 @@ pub mod code {
     pub const OUTCOME_UNKNOWN: &str = "08007";
     pub const PROTOCOL_VIOLATION: &str = "08P01";
     pub const NOT_SUPPORTED: &str = "0A000";
+    pub const OUT_OF_RANGE: &str = "22003";
+    pub const SEQUENCE_EXHAUSTED: &str = "2200H";
+    pub const INVALID_ARGUMENT: &str = "22023";
     pub const INTEGRITY_CLASS: &str = "23";
     pub const UNIQUE_VIOLATION: &str = "23505";
     pub const READ_ONLY: &str = "25006";
@@ -26,12 +29,16 @@ pub mod code {
     pub const TOO_MANY_CONNECTIONS: &str = "53300";
     pub const QUERY_CANCELED: &str = "57014";
     pub const LIMIT_EXCEEDED: &str = "53400";
+    pub const WRONG_STATE: &str = "55000";
     pub const OBJECT_IN_USE: &str = "55006";
     pub const LOCK_NOT_AVAILABLE: &str = "55P03";
     pub const ADMIN_SHUTDOWN: &str = "57P01";
     pub const CRASH_SHUTDOWN: &str = "57P02";
     pub const CANNOT_CONNECT_NOW: &str = "57P03";
 }
+
+/// The OID of `bigint`.
+pub const INT8: u32 = 20;
 
 /// The kinds of Authentication message.
 pub mod authentication {
@@ -141,6 +148,27 @@ pub fn authentication(out: &mut BytesMut, kind: u32, data: &[u8]) {
 
 pub fn ready_for_query(out: &mut BytesMut, status: u8) {
     frame(out, b'Z', |out| out.put_u8(status));
+}
+
+/// Appends a RowDescription of columns from no table: each one's name, its type, and whether it is binary.
+/// Only `bigint` and types of varying length are described rightly.
+pub fn describe_columns<'a>(out: &mut BytesMut, columns: impl ExactSizeIterator<Item = (&'a str, u32, bool)>) {
+    frame(out, b'T', |out| {
+        out.put_u16(columns.len() as u16);
+        for (name, type_oid, is_binary) in columns {
+            put_text(out, name);
+            out.put_bytes(0, 6);
+            out.put_u32(type_oid);
+            out.put_i16(if type_oid == INT8 { 8 } else { -1 });
+            out.put_i32(-1);
+            out.put_u16(is_binary.into());
+        }
+    });
+}
+
+/// Appends a DataRow.
+pub fn put_row(out: &mut BytesMut, values: impl IntoIterator<Item = Option<Vec<u8>>>) {
+    frame(out, b'D', |out| super::put_values(out, values));
 }
 
 /// The values of a DataRow.

@@ -91,30 +91,45 @@ pub fn function_call<V: AsRef<[u8]>>(
 /// What Bind and FunctionCall both end with: no formats, the values, and text for the result.
 fn text_values<V: AsRef<[u8]>>(out: &mut BytesMut, values: impl IntoIterator<Item = Option<V>>) {
     out.put_u16(0);
-    let count_at = out.len();
-    out.put_u16(0);
-    let mut count = 0u16;
-    for value in values {
-        count += 1;
-        match value {
-            Some(value) => {
-                out.put_u32(value.as_ref().len() as u32);
-                out.put_slice(value.as_ref());
-            }
-            None => out.put_i32(-1),
-        }
-    }
-    out[count_at..count_at + 2].copy_from_slice(&count.to_be_bytes());
+    super::put_values(out, values);
     out.put_u16(0);
 }
 
-/// Whether what follows the names in a Bind asks for any result in binary.
-pub fn wants_binary(mut bind: Fields) -> Result<bool, Malformed> {
-    let formats = bind.u16()?;
-    bind.bytes(2 * usize::from(formats))?;
-    for _ in 0..bind.u16()? {
-        bind.value()?;
+/// What follows the names in a Bind.
+pub struct Bind<'a> {
+    formats: &'a [u8],
+    values: Fields<'a>,
+    count: usize,
+    result_formats: &'a [u8],
+}
+
+impl<'a> Bind<'a> {
+    pub fn parse(mut fields: Fields<'a>) -> Result<Bind<'a>, Malformed> {
+        let list = |fields: &mut Fields<'a>| fields.u16().and_then(|count| fields.bytes(2 * usize::from(count)));
+        let (formats, count, values) = (list(&mut fields)?, fields.u16()?.into(), fields.clone());
+        (0..count).try_for_each(|_| fields.value().map(drop))?;
+        Ok(Bind { formats, values, count, result_formats: list(&mut fields)? })
     }
-    bind.u16()?;
-    Ok(bind.0.iter().any(|&byte| byte != 0))
+
+    /// A parameter that is there and is not NULL, and whether it is binary.
+    pub fn parameter(&self, number: usize) -> Option<(&'a [u8], bool)> {
+        let mut values = self.values.clone();
+        Some((
+            (0..self.count).map(|_| values.value()).collect::<Vec<_>>().get(number)?.ok()??,
+            is_binary(self.formats, number),
+        ))
+    }
+
+    pub fn is_result_binary(&self, column: usize) -> bool {
+        is_binary(self.result_formats, column)
+    }
+
+    pub fn wants_binary(&self) -> bool {
+        self.result_formats.iter().any(|&byte| byte != 0)
+    }
+}
+
+/// One format alone stands for all.
+fn is_binary(formats: &[u8], number: usize) -> bool {
+    formats.get(if formats.len() == 2 { 1 } else { 2 * number + 1 }) == Some(&1)
 }

@@ -66,6 +66,24 @@ pub fn put_text(out: &mut BytesMut, text: impl AsRef<[u8]>) {
     out.put_u8(0);
 }
 
+/// Appends values, each behind its length, and all behind their count.
+fn put_values<V: AsRef<[u8]>>(out: &mut BytesMut, values: impl IntoIterator<Item = Option<V>>) {
+    let count_at = out.len();
+    out.put_u16(0);
+    let mut count = 0u16;
+    for value in values {
+        count += 1;
+        match value {
+            Some(value) => {
+                out.put_u32(value.as_ref().len() as u32);
+                out.put_slice(value.as_ref());
+            }
+            None => out.put_i32(-1),
+        }
+    }
+    out[count_at..count_at + 2].copy_from_slice(&count.to_be_bytes());
+}
+
 /// Reads the fields of a message body in turn.
 #[derive(Clone, Debug)]
 pub struct Fields<'a>(pub &'a [u8]);

@@ -39,6 +39,8 @@ enum Action {
     },
     Total,
     Draw,
+    NextId,
+    NextSegment,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -46,6 +48,8 @@ enum Outcome {
     Committed(Vec<u64>),
     Failed,
     Unknown,
+    /// An ID counter has gone back, and is refused.
+    RolledBack,
 }
 
 struct Event {
@@ -79,6 +83,8 @@ let mut open = session.0.build_transaction().read_only(true).start()?;
 let total: i64 = open.query_one("SELECT sum(balance) FROM accounts", &[])?.get(0);
 open.commit().map(|()| total.to_string()) }
         Action::Draw => session.attempt("SELECT nextval('s')"),
+Action::NextId => session.attempt("SELECT lockstep.next_id('bank', 'ids')"),
+Action::NextSegment => session.attempt("SELECT * FROM lockstep.next_segment('bank', 'ids', 3)"),
     }
 }
 
@@ -92,12 +98,14 @@ fn client(port: u16, number: u64, seed: u64, start: Instant, is_done: &AtomicBoo
         };
         let (id, list) =
             (history.len() as u64 * CLIENTS + number, (start.elapsed().as_millis() / LIST_LIFETIME.as_millis()) as u64);
-        let action = match random.random_range(0..10) {
+        let action = match random.random_range(0..12) {
             0..3 => Action::Transfer { id },
             3..6 => Action::Append { list, item: id },
             6..8 => Action::Read { list: list.saturating_sub(random.random_range(0..8) / 2) },
             8 => Action::Total,
-            _ => Action::Draw,
+            9 => Action::Draw,
+            10 => Action::NextId,
+            _ => Action::NextSegment,
         };
         let began = Instant::now();
         let outcome = match perform(session, &action, &mut random) {
@@ -108,6 +116,7 @@ fn client(port: u16, number: u64, seed: u64, start: Instant, is_done: &AtomicBoo
                     connection = None;
                     Outcome::Unknown
                 }
+                "55000" => Outcome::RolledBack,
                 _ => panic!("{action:?}: {error:?}"),
             },
         };
@@ -122,6 +131,7 @@ fn violations(history: &[Event], node: &Node) -> Vec<String> {
     let lists: BTreeMap<u64, Vec<u64>> =
         node.sql("SELECT id, items FROM lists").lines().map(numbers).map(|row| (row[0], row[1..].to_vec())).collect();
     let (mut found, mut drawn, mut attempted) = (Vec::new(), BTreeSet::new(), 0);
+    let mut ids = BTreeSet::new();
     let mut views: BTreeMap<u64, Vec<(&Event, usize)>> = BTreeMap::new();
     for event in history {
         let Event { action, outcome, .. } = event;
@@ -134,6 +144,7 @@ fn violations(history: &[Event], node: &Node) -> Vec<String> {
         };
         attempted += copies.unwrap_or(0);
         match (copies, outcome) {
+            (_, Outcome::RolledBack) => found.push("refused counter".into()),
             (Some(2..), _) => found.push(format!("doubled: {action:?}")),
             (Some(0), Outcome::Committed(_)) => found.push(format!("lost: {action:?}")),
             (Some(1), Outcome::Failed) => found.push(format!("phantom: {action:?}")),
@@ -143,6 +154,9 @@ fn violations(history: &[Event], node: &Node) -> Vec<String> {
         match action {
             Action::Transfer { .. } | Action::Draw if !drawn.insert((*action == Action::Draw, seen[0])) => {
                 found.push(format!("repeated value: {action:?} {seen:?}"))
+            }
+            Action::NextId | Action::NextSegment if !(seen[0]..=seen[seen.len() - 1]).all(|id| ids.insert(id)) => {
+                found.push(format!("repeated ID: {seen:?}"))
             }
             Action::Total if *seen != [1000] => found.push(format!("torn read: {seen:?}")),
             Action::Append { list, .. } | Action::Read { list }
@@ -307,7 +321,8 @@ fn the_checker_notices_when_a_stale_node_is_forced_to_lead() {
         await_commits(cluster, 300.0);
     });
     let found = violations(&history, cluster.node("c")).join("\n");
-    for kind in ["lost: Transfer", "lost: Append", "repeated value", "read of what was lost"] {
+    for kind in ["lost: Transfer", "lost: Append", "repeated value", "read of what was lost", "refused counter"] {
         assert_contains(&found, kind);
     }
+    assert!(!found.contains("repeated ID"));
 }

@@ -10,6 +10,7 @@ mod failover;
 mod faults;
 mod generated;
 mod harness;
+mod ids;
 mod large;
 mod membership;
 mod pools;

@@ -156,7 +156,9 @@ fn missed_migrations_keep_the_rows_and_a_schema_changed_by_hand_is_rebuilt() {
         "CREATE ROLE app LOGIN PASSWORD 'secret'; CREATE ROLE gone; CREATE TYPE mood AS ENUM ('a'); CREATE TABLE big (id int PRIMARY KEY, n int CHECK (n > 0));
          INSERT INTO big SELECT g, g FROM generate_series(1, 5000) g; CREATE UNIQUE INDEX by_n ON big (n); CREATE TABLE doomed (); GRANT SELECT ON big TO app;
          CREATE TABLE small (id serial PRIMARY KEY, state varchar(9) CHECK (state IN ('on', 'off')), mood mood); INSERT INTO small VALUES (DEFAULT, 'on', 'a');
-         CREATE VIEW v AS TABLE small; CREATE MATERIALIZED VIEW m AS TABLE small; CREATE FUNCTION f() RETURNS int RETURN 1; COMMENT ON TABLE big IS 'x'",
+         CREATE VIEW v AS TABLE small; CREATE MATERIALIZED VIEW m AS TABLE small; CREATE FUNCTION f() RETURNS int RETURN 1; COMMENT ON TABLE big IS 'x';
+         CREATE DOMAIN positive AS int CHECK (VALUE > 0); CREATE TYPE pair AS (a int); CREATE STATISTICS stats ON id, n FROM big; CREATE ROLE before;
+         ALTER TYPE pair OWNER TO before; ALTER STATISTICS stats OWNER TO before; CREATE POLICY p ON big USING (id > 0 AND (n > 0 OR n < 9))",
     );
     cluster.connect().each(&["CREATE DATABASE old", "CREATE DATABASE dropped"]);
     cluster.connect_to("old").run("CREATE TABLE t AS SELECT generate_series(1, 100) n");
@@ -164,18 +166,24 @@ fn missed_migrations_keep_the_rows_and_a_schema_changed_by_hand_is_rebuilt() {
         &cluster,
         "DROP INDEX by_n; CREATE INDEX stray ON big (n, id); ALTER TABLE big DROP CONSTRAINT big_n_check; REVOKE ALL ON big FROM app; COMMENT ON TABLE big IS 'y';
          ALTER TABLE small ADD extra int; ALTER TYPE mood ADD VALUE 'z'; CREATE OR REPLACE FUNCTION f() RETURNS int RETURN 2;
-         CREATE ROLE intruder SUPERUSER; CREATE TABLE theirs (); ALTER TABLE theirs OWNER TO intruder; ALTER ROLE app PASSWORD 'other'; GRANT gone TO app",
+         CREATE ROLE intruder SUPERUSER; CREATE TABLE theirs (); ALTER TABLE theirs OWNER TO intruder; ALTER ROLE app PASSWORD 'other'; GRANT gone TO app;
+         ALTER DOMAIN positive DROP CONSTRAINT positive_check; ALTER POLICY p ON big USING ((id > 0 AND n > 0) OR n < 9)",
     );
     cluster.connect().each(&[
         "ALTER TABLE big RENAME TO large; ALTER TABLE large ADD note text DEFAULT 'same'; DROP TABLE doomed; CREATE TABLE new AS SELECT 1 n",
         "DROP ROLE gone; CREATE ROLE reader; GRANT reader TO app; ALTER ROLE app SET work_mem = '5MB'; ALTER TABLE new OWNER TO reader",
         "ALTER DATABASE old RENAME TO renamed",
         "DROP DATABASE dropped",
-        "CREATE DATABASE fresh",
+        "CREATE DATABASE fresh", "ALTER ROLE before RENAME TO after",
     ]);
     cluster.connect_to("fresh").run("CREATE TABLE t AS SELECT 1 n");
+    cluster.node("c").sql("CREATE DATABASE scratch");
     // The one row of each of `small`, `new` and `t`.
     assert_eq!(counts(&activate(&cluster, "c", "")), [3, 0, 0]);
+    // What was never the cluster's is still there.
+    cluster.node("c").sql("DROP DATABASE scratch");
+    cluster.admin("POST", "/v1/nodes/c/deactivate");
+    activate(&cluster, "c", "strategy=replay");
     assert_whole(&cluster);
     assert_eq!(cluster.node("c").sql("SELECT count(*) FROM m"), "1");
 }

@@ -199,7 +199,8 @@ BEGIN
                       WHERE lockstep.written(e.xmin, NULL) AND classid = 'pg_class'::regclass AND relkind = 'r' AND relpersistence = 'p');
     statement := statement || jsonb_build_object('replaces', reloads::bigint[]);
   ELSIF tag = 'ALTER SCHEMA' AND source ~* '\mrename\M' THEN
-    -- An open transaction's rows would reach the followers later, under the old name.
+    PERFORM pg_advisory_xact_lock(1819239275, 1);  -- See lockstep.sequence_state.
+        -- An open transaction's rows would reach the followers later, under the old name.
     FOR t IN SELECT oid FROM pg_class WHERE relnamespace = main.objid AND relkind = 'r' LOOP
       EXECUTE format('LOCK ONLY %s IN SHARE MODE', t.oid::regclass);
     END LOOP;

@@ -11,12 +11,24 @@ CREATE FUNCTION lockstep.plans_users_code(relation oid) RETURNS boolean LANGUAGE
         (SELECT string_agg(concat(indexprs, indpred), '') FROM pg_index WHERE indrelid = relation),
         (SELECT string_agg(stxexprs::text, '') FROM pg_statistic_ext WHERE stxrelid = relation)));
 
-CREATE FUNCTION lockstep.sequence_settings() RETURNS SETOF text LANGUAGE plpgsql AS $$
-DECLARE sequence regclass;
+CREATE FUNCTION lockstep.sequence_settings() RETURNS SETOF text LANGUAGE sql BEGIN ATOMIC
+    SELECT format('SELECT setval(%L, %s, %L)', format('%s.%I', relnamespace::regnamespace, relname), value, called)
+    FROM (SELECT oid, relnamespace, relname FROM pg_class WHERE relkind = 'S' AND relpersistence <> 't' OFFSET 0) sequences, lockstep.sequence_state(oid);
+END;
+
+CREATE FUNCTION lockstep.as_type_owner(type regtype, statement text) RETURNS bigint LANGUAGE sql
+    RETURN lockstep.run_as((SELECT pg_get_userbyid(typowner) FROM pg_type WHERE oid = type), '{}', statement, NULL);
+
+-- For the kinds of object that have no privileges, and on whose owners nothing else depends.
+CREATE FUNCTION lockstep.put_owner(type text, names text[], arguments text[], new_owner regrole) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    object record := pg_get_object_address(type, names, arguments);
+    here oid := (SELECT oid FROM pg_database WHERE datname = current_database());
 BEGIN
-    FOR sequence IN SELECT oid FROM pg_class WHERE relkind = 'S' AND relpersistence <> 't' LOOP
-        RETURN QUERY EXECUTE format($q$SELECT format('SELECT setval(%%L, %%s, %%L)', $1, last_value, is_called) FROM %s$q$, sequence) USING sequence;
-    END LOOP;
+    EXECUTE format('UPDATE %s SET %I = $1 WHERE oid = $2', object.classid::regclass, (SELECT owner FROM lockstep.owned WHERE catalog = object.classid))
+    USING new_owner, object.objid;
+    DELETE FROM pg_shdepend WHERE (dbid, classid, objid, deptype) = (here, object.classid, object.objid, 'o');
+    INSERT INTO pg_shdepend SELECT here, object.classid, object.objid, 0, 'pg_authid'::regclass, new_owner, 'o' WHERE new_owner::oid >= 16384;
 END $$;
 
 CREATE FUNCTION lockstep.put_privileges(type text, identity text, names text[], arguments text[], owner regrole, acl aclitem[])

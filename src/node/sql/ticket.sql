@@ -16,6 +16,18 @@ BEGIN
   END;
 END $$;
 
+-- A sequence that has not been called can be read only by name. The first call locks it, and the
+-- advisory lock keeps its schema's name, so that nobody can put code of their own behind that name.
+CREATE FUNCTION lockstep.sequence_state(sequence regclass, OUT value bigint, OUT called boolean) LANGUAGE plpgsql AS $$
+BEGIN
+    value := pg_sequence_last_value(sequence);
+    called := value IS NOT NULL;
+    IF NOT called THEN
+        PERFORM pg_advisory_xact_lock_shared(1819239275, 1);
+        EXECUTE format('SELECT last_value, is_called FROM %s', sequence) INTO value, called;
+    END IF;
+END $$;
+
 -- The stamp is read before the values, so of two notes the one with the later stamp covers both.
 CREATE FUNCTION lockstep.record_sequences(sequences oid[]) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
@@ -30,7 +42,7 @@ BEGIN
     value := pg_sequence_last_value(sequence);
     called := value IS NOT NULL;
     IF NOT called THEN
-      EXECUTE format('SELECT last_value, is_called FROM %s', sequence::regclass) INTO value, called;
+      SELECT * FROM lockstep.sequence_state(sequence) INTO value, called;
     END IF;
     states := states || json_build_array(
       sequence::bigint, sequence::regclass, value, called, (pg_sequence_parameters(sequence)).increment > 0);

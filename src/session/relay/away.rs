@@ -148,7 +148,7 @@ impl Relay {
                 require(portal.is_empty() || !walk.in_block || self.is_repeatable, Reason::Protocol)?;
                 let is_unportable =
                     !self.unportable.is_empty() && self.unportable.contains(&xxh3_64(prepared.parts().1));
-                require(!is_unportable || !frontend::wants_binary(fields)?, Reason::Type)
+                require(!is_unportable || !frontend::Bind::parse(fields)?.wants_binary(), Reason::Type)
             }
             b'D' if fields.u8()? == b'S' => self.judge(&self.foresee(fields.text()?)?.statement).map(drop),
             b'E' => {

@@ -83,6 +83,7 @@ impl Relay {
     pub fn rewind(&mut self) -> Option<Vec<u8>> {
         let requests = self.transcript.replay()?;
         self.memory.rewind(true);
+        self.draws.rewind(true);
         self.reset(Block::None);
         Some(requests)
     }
@@ -97,6 +98,7 @@ impl Relay {
     /// Where `may_resend`, the error comes as the answer to the client's next statement, so a
     /// ROLLBACK still succeeds.
     pub fn abandon(&mut self, error: Report, may_resend: bool, to_client: &mut BytesMut) -> (Vec<u8>, bool) {
+        self.draws.rewind(false);
         let requests = self.transcript.restart_round().filter(|_| may_resend && self.confirmed != Block::None);
         if let Some(requests) = requests {
             self.reset(Block::Failed);

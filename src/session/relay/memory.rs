@@ -151,6 +151,19 @@ impl Memory {
         }
     }
 
+    /// Changes the unnamed statement without telling a backend, which gets it when it is used.
+    pub(super) fn replace_unnamed(&mut self, prepared: Option<Arc<Prepared>>) {
+        match prepared {
+            Some(prepared) => self.statements.insert(Bytes::new(), prepared),
+            None => self.statements.remove(b"".as_slice()),
+        };
+    }
+
+    /// Tells its settings from any others, if they are known.
+    pub(super) fn settings_digest(&self) -> Option<u128> {
+        (!self.flags.contains(Flags::KEEPS_STATE) && !self.has_doubts()).then_some(self.digest)
+    }
+
     pub(super) fn forget_unnamed(&mut self) {
         if !self.statements.is_empty() && self.statements.contains_key(b"".as_slice()) {
             self.confirm(Bytes::new(), None, 0);

@@ -11,6 +11,7 @@
 //! "The lead" is a follower while a read is away (`away`).
 
 mod away;
+mod draws;
 mod failover;
 mod memory;
 mod prepared;
@@ -29,6 +30,8 @@ use std::sync::Arc;
 use away::Away;
 pub use away::{Opening, Reason};
 use bytes::{Bytes, BytesMut};
+pub use draws::Call;
+use draws::Draws;
 pub use memory::Memory;
 use prepared::Prepared;
 use script::Script;
@@ -61,6 +64,8 @@ pub enum Step {
     Begin,
     /// A transaction on a follower goes on: call [`Relay::vet`].
     Vet,
+    /// Draw these IDs, and call [`Relay::drawn`].
+    Draw(Box<Call>),
     /// The follower has replied with something that the lead must answer instead.
     Leave,
     /// Call [`Relay::permit`].
@@ -114,6 +119,8 @@ enum Awaited {
     /// The description of a statement that has been prepared anew.
     Check(Arc<Prepared>),
     Statement(Sent),
+    /// What the proxy answers itself, once all before it has come.
+    Draw(Arc<Prepared>, Box<Call>),
     /// The result of the client's FunctionCall.
     Call,
     Ready(Ending),
@@ -236,6 +243,7 @@ pub struct Relay {
     substitute: Option<Report>,
     transcript: Transcript,
 
+    draws: Draws,
     away: Option<Away>,
     /// How many of the client's next bytes may go to a follower.
     vetted: usize,
@@ -262,6 +270,13 @@ impl Relay {
             Some(step) => step,
             None => self.requests(pipes)?.unwrap_or(Step::Transfer),
         };
+        if step == Step::Transfer
+            && let Some((call, earlier)) = self.due_draw()
+        {
+            let Some(segment) = earlier else { return Ok(Step::Draw(Box::new(call.clone()))) };
+            self.drawn(Ok(segment), None, pipes);
+            return self.advance(pipes);
+        }
         if step == Step::Transfer {
             if self.transcript.is_replaying() && self.awaited.is_empty() && pipes.from_client.is_empty() {
                 return Ok(Step::Replayed { same: false });

@@ -244,6 +244,7 @@ impl Relay {
         self.owes_sync =
             matches!((front, self.awaited.back()), (Some(Awaited::Supply(..)), Some(Awaited::Ready(Ending::Query))))
                 && !is_extended;
+        self.owes_sync |= std::mem::take(&mut self.draws.withholds_sync);
         // A Parse drops the unnamed statement even if it fails.
         if matches!(front, Some(Awaited::Parse(name, _) | Awaited::Supply(name, _)) if name.is_empty()) {
             self.memory.forget_unnamed();
@@ -312,6 +313,7 @@ impl Relay {
         self.memory.end_round(block == Block::None);
         self.transcript.end_round(block == Block::None);
         if block == Block::None {
+            self.draws.rewind(false);
             (self.in_transaction, self.work, self.substitute, self.away) = (false, Work::default(), None, None);
         }
         Ok(None)

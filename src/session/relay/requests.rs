@@ -161,18 +161,20 @@ impl Relay {
                 }
                 let prepared = self.memory.bind(portal, name);
                 self.supply_for(&prepared.statement, out);
+                self.bind_draw(&prepared, portal, fields.clone());
                 // A ticket that fails after the Bind would take the portal with it.
                 if matches!(prepared.statement.kind, Kind::Commit { .. }) && self.predicted == Block::Open {
                     self.call_ticket(out);
                 }
                 self.expect(Awaited::Bind);
-                if self.away.is_some() && frontend::wants_binary(fields)? {
+                if self.away.is_some() && frontend::Bind::parse(fields)?.wants_binary() {
                     out.put_slice(frame);
                     frontend::describe(out, b'P', portal);
                     self.expect(Awaited::Own(Own::Probe));
                     return Ok(Ok(false));
                 }
             }
+            b'E' if self.execute_draw(fields.clone().text()?, out) => return Ok(Ok(false)),
             b'E' => return Ok(self.execute(self.memory.portal(fields.text()?), frame, out).map(|()| false)),
             b'D' => {
                 let (is_statement, name) = (fields.u8()? == b'S', fields.text()?);
@@ -267,6 +269,9 @@ impl Relay {
     fn single(&mut self, text: &[u8], out: &mut BytesMut) -> Result<(), Step> {
         let foreseen = self.foreseen.pop_front().filter(|prepared| !prepared.is_parsed());
         let prepared = foreseen.unwrap_or_else(|| Prepared::from_query(text, self.dialect));
+        if self.query_draw(&prepared, text, out) {
+            return Ok(());
+        }
         let way = self.way(&prepared.statement, true)?;
         let is_first = self.awaited.is_empty();
         let flags =
@@ -305,16 +310,21 @@ impl Relay {
 
     /// Sends a Query as extended messages, so that a ticket can follow its unchanged text.
     fn convert(&mut self, text: &[u8], prepared: Arc<Prepared>, way: &Way, out: &mut BytesMut) {
-        frontend::parse(out, "", text);
-        frontend::bind::<&[u8]>(out, "", "", []);
-        frontend::describe(out, b'P', "");
+        self.open_unnamed(text, out);
         frontend::execute(out, "");
         frontend::close(out, b'S', "");
-        [Own::Step, Own::Step, Own::Describe].into_iter().for_each(|own| self.expect(Awaited::Own(own)));
         self.send(prepared, way);
         self.expect(Awaited::Own(Own::Step));
         self.sync(Ending::Converted, out);
         frontend::sync(out);
+    }
+
+    /// Sends all of a Query that comes before its Execute.
+    pub(super) fn open_unnamed(&mut self, text: &[u8], out: &mut BytesMut) {
+        frontend::parse(out, "", text);
+        frontend::bind::<&[u8]>(out, "", "", []);
+        frontend::describe(out, b'P', "");
+        [Own::Step, Own::Step, Own::Describe].into_iter().for_each(|own| self.expect(Awaited::Own(own)));
     }
 
     fn several(&mut self, text: &[u8], split: Split, out: &mut BytesMut) {
