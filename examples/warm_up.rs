@@ -55,5 +55,5 @@ impl Component for Statistics {
 fn main() -> ExitCode {
     let recovery =
         Catalogue::default().with_component(Statistics).with_strategy("warm", &["diff", "statistics", "replay"]);
-    lockstep::cli::main_with(Extensions { recovery })
+    lockstep::cli::main_with(Extensions { recovery, ..Extensions::default() })
 }

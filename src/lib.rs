@@ -8,7 +8,7 @@
 //! |---|---|
 //! | [`cli`], `admin` | What operators touch |
 //! | `session` | One client |
-//! | [`ids`] | ID segments |
+//! | [`ids`], [`cdc`] | ID segments; changes and their consumers |
 //! | `cluster` | Members, health, failover, and the gate that commits wait at |
 //! | [`recovery`] | Comparing nodes and mending them, in components and strategies |
 //! | `capture`, `apply` | From the lead to the journal, and from the journal to a node |
@@ -19,6 +19,7 @@
 mod admin;
 mod apply;
 mod capture;
+pub mod cdc;
 pub mod cli;
 mod cluster;
 pub mod config;

@@ -149,6 +149,29 @@ pub fn tune(stream: &TcpStream) -> io::Result<()> {
     SockRef::from(stream).set_tcp_keepalive(&keepalive)
 }
 
+/// A blocking HTTP client that goes straight to its server, follows no redirect, and takes any status.
+pub fn http_agent(timeout: Option<Duration>) -> ureq::Agent {
+    let tls = ureq::tls::TlsConfig::builder()
+        .unversioned_rustls_crypto_provider(Arc::new(default_provider()))
+        .root_certs(ureq::tls::RootCerts::PlatformVerifier);
+    ureq::Agent::config_builder()
+        .proxy(None)
+        .max_redirects(0)
+        .http_status_as_error(false)
+        .timeout_global(timeout)
+        .tls_config(tls.build())
+        .build()
+        .into()
+}
+
+/// Why a request failed, without its URL, which can hold a secret.
+pub fn http_failure(error: &ureq::Error) -> String {
+    match error {
+        ureq::Error::BadUri(_) | ureq::Error::RequireHttpsOnly(_) => "its URL cannot be used".into(),
+        other => other.to_string(),
+    }
+}
+
 /// TLS towards clients.
 #[derive(Clone)]
 pub struct ServerTls {

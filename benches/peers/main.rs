@@ -4,6 +4,7 @@
 //! take turns, since machines are noisy.
 
 mod availability;
+mod changes;
 #[path = "../../tests/cluster/harness/mod.rs"]
 #[allow(dead_code, unused_imports, reason = "the tests use the rest of it")]
 mod harness;
@@ -28,6 +29,7 @@ const BENCHMARKS: &[(&str, fn())] = &[
     ("replay", availability::replay),
     ("lagging", availability::lagging),
     ("ids", ids::ids),
+    ("changes", changes::changes),
     ("repair", repair::repair),
     ("tenfold", repair::tenfold),
 ];

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
 
+use crate::cdc::Consumers;
 use crate::cluster::{Cluster, State};
 use crate::ids::Counters;
 
@@ -45,7 +46,13 @@ impl Exporter {
         Ok(Exporter(handle))
     }
 
-    pub fn render(&self, cluster: &Cluster, counters: &Counters) -> String {
+    pub fn render(&self, cluster: &Cluster, counters: &Counters, consumers: &Consumers) -> String {
+        for status in consumers.statuses() {
+            metrics::gauge!("lockstep_consumer_behind_records", "consumer" => status.name.clone())
+                .set(status.behind as f64);
+            metrics::gauge!("lockstep_consumer_failed", "consumer" => status.name)
+                .set(u8::from(status.error.is_some()));
+        }
         metrics::gauge!("lockstep_id_counters_refused").set(counters.refused().len() as f64);
         let nodes = cluster.nodes();
         metrics::gauge!("lockstep_epoch").set(nodes.first().map_or(0, |node| node.epoch));

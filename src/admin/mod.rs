@@ -1,5 +1,6 @@
 //! The admin port: HTTP and JSON, behind a bearer token.
 
+mod changes;
 pub mod client;
 mod ids;
 mod metrics;
@@ -13,10 +14,12 @@ use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{delete, get, post};
 use axum::{Json, Router};
+pub use changes::INDEX_HEADER;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use subtle::ConstantTimeEq;
 
+use crate::cdc::Consumers;
 use crate::cluster::{Cluster, CommandError, NodeStatus};
 use crate::config;
 use crate::ids::Counters;
@@ -64,12 +67,13 @@ struct Log {
     node: Option<String>,
 }
 
-pub fn router(cluster: Arc<Cluster>, counters: Arc<Counters>) -> anyhow::Result<Router> {
+pub fn router(cluster: Arc<Cluster>, counters: Arc<Counters>, consumers: Arc<Consumers>) -> anyhow::Result<Router> {
     let exporter = metrics::Exporter::install()?;
     let router = Router::new()
+        .merge(changes::router(consumers.clone()))
         .merge(ids::segments(counters.clone()))
         .merge(ids::administration(counters.clone()))
-        .route("/metrics", get(async move |State(cluster): Shared| exporter.render(&cluster, &counters)))
+        .route("/metrics", get(async move |State(cluster): Shared| exporter.render(&cluster, &counters, &consumers)))
         .route("/v1/nodes", get(nodes).post(add))
         .route("/v1/nodes/{name}", delete(remove))
         .route("/v1/nodes/{name}/activate", post(activate))
@@ -78,6 +82,7 @@ pub fn router(cluster: Arc<Cluster>, counters: Arc<Counters>) -> anyhow::Result<
         .route("/v1/verify", post(async |State(cluster): Shared| cluster.verify().await.map(Json)))
         .route("/v1/images", post(image))
         .route("/v1/restore", post(restore))
+        .route("/v1/databases", get(async |State(cluster): Shared| Json(cluster.databases())))
         .route("/v1/names", get(names))
         .fallback(async || CommandError::NotFound("there is no such call: docs/operations.md lists them".into()))
         .layer(middleware::from_fn_with_state(cluster.clone(), authorize))
@@ -201,6 +206,7 @@ impl IntoResponse for CommandError {
             CommandError::NotFound(_) => StatusCode::NOT_FOUND,
             CommandError::Invalid(_) => StatusCode::BAD_REQUEST,
             CommandError::Conflict(_) => StatusCode::CONFLICT,
+            CommandError::Gone(_) => StatusCode::GONE,
         };
         (status, Json(json!({ "error": self.to_string() }))).into_response()
     }

@@ -192,10 +192,9 @@ impl Applier {
             floor = first.index;
         }
         // A lead may already have dropped or renamed the database of one of its own records.
-        if let Some(stray) = batch
-            .iter()
-            .find(|record| !self.targets.contains_key(&record.database) && self.tenure() != Some(&record.tenure))
-        {
+        if let Some(stray) = batch.iter().find(|record| {
+            record.is_commit() && !self.targets.contains_key(&record.database) && self.tenure() != Some(&record.tenure)
+        }) {
             return Err(Error::Diverged(format!("it lacks the database \"{}\"", stray.database)));
         }
 

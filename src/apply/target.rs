@@ -234,6 +234,7 @@ impl Writer<'_> {
                 Change::Operation(number) => {
                     self.operation(record.operations.get(number).ok_or(UNDESCRIBED)?, &mut done[number])?
                 }
+                Change::Reload(_) => {}
                 Change::Script(sql) => {
                     self.keep_muted();
                     self.pipeline.once(wire::utf8(&sql)?, &[], Expect::Anything);

@@ -13,7 +13,7 @@ use crate::journal::record::{Operation, Record};
 use crate::journal::{Journal, Mark, Spool};
 use crate::position::Lsn;
 use crate::wire::copy_text::CopyText;
-use crate::wire::{Fields, Malformed};
+use crate::wire::{Fields, Malformed, types};
 
 const OUT_OF_PLACE: Malformed = Malformed("a replication message out of place");
 /// The column of `lockstep.notes` that holds the note.
@@ -73,6 +73,7 @@ struct Savepoint {
 pub struct Assembler {
     journal: Arc<Journal>,
     relations: FxHashMap<u32, Relation>,
+    base_types: FxHashMap<u32, u32>,
     open: FxHashMap<u32, Transaction>,
     /// The transaction whose messages are coming, and whether they are a piece of a streamed one.
     current: Option<(u32, bool)>,
@@ -85,6 +86,7 @@ impl Assembler {
         Assembler {
             journal,
             relations: FxHashMap::default(),
+            base_types: FxHashMap::default(),
             open: FxHashMap::default(),
             current: None,
             has_poured: false,
@@ -136,8 +138,13 @@ impl Assembler {
         }
         let relation = |fields: &mut Fields| self.relations.get(&fields.u32()?).ok_or(OUT_OF_PLACE);
         match kind {
+            b'Y' => {
+                // A domain comes with the name of its base type.
+                let (oid, schema, name) = (fields.u32()?, fields.str()?, fields.str()?);
+                self.base_types.insert(oid, if schema.is_empty() { types::oid_named(name) } else { 0 });
+            }
             b'R' => {
-                let relation = Relation::parse(fields)?;
+                let relation = Relation::parse(fields, &self.base_types)?;
                 self.relations.insert(relation.table.id, relation);
             }
             tag::INSERT | tag::UPDATE | tag::DELETE => {
@@ -186,14 +193,16 @@ impl Assembler {
 }
 
 impl Relation {
-    fn parse(mut fields: Fields) -> Result<Relation, Malformed> {
+    fn parse(mut fields: Fields, base_types: &FxHashMap<u32, u32>) -> Result<Relation, Malformed> {
         let (id, schema, name) = (fields.u32()?, fields.str()?, fields.str()?);
         fields.u8()?;
-        let mut columns = Vec::new();
+        let (mut columns, mut types, mut identity) = (Vec::new(), Vec::new(), Vec::new());
         for _ in 0..fields.u16()? {
-            fields.u8()?;
+            identity.push(fields.u8()? & 1 == 1);
             columns.push(fields.str()?.to_owned());
-            fields.bytes(8)?;
+            let oid = fields.u32()?;
+            types.push(base_types.get(&oid).copied().unwrap_or(oid));
+            fields.u32()?;
         }
         let purpose = match (schema, name) {
             ("lockstep", "notes") => Purpose::Notes,
@@ -201,7 +210,7 @@ impl Relation {
             _ => Purpose::Replicated,
         };
         let schema = if schema.is_empty() { "pg_catalog" } else { schema };
-        let table = Table { id, schema: schema.into(), name: name.into(), columns };
+        let table = Table { id, schema: schema.into(), name: name.into(), columns, types, identity };
         Ok(Relation { encoded: table.encode(), table, purpose })
     }
 }
@@ -282,6 +291,7 @@ impl Transaction {
             }
             Note::Reload(table) => {
                 self.describe(table.id, &table.encode());
+                self.spool.push(tag::RELOAD, &table.id.to_be_bytes());
                 self.reload = Some((table.id, CopyText::new(table.columns.len())));
             }
             Note::Rows(piece) => {

@@ -1,5 +1,6 @@
 //! The `lockstep` command.
 
+mod cdc;
 mod demo;
 mod ids;
 mod nodes;
@@ -7,6 +8,7 @@ mod recover;
 mod remote;
 mod serve;
 
+use std::collections::BTreeMap;
 use std::io::IsTerminal;
 use std::num::NonZeroU16;
 use std::path::PathBuf;
@@ -15,6 +17,7 @@ use std::process::ExitCode;
 use clap::{Parser, Subcommand};
 use tracing_subscriber::EnvFilter;
 
+use crate::cdc::Manager;
 use crate::config::Config;
 use crate::recovery::Catalogue;
 
@@ -23,6 +26,8 @@ use crate::recovery::Catalogue;
 pub struct Extensions {
     /// Recovery components and strategies.
     pub recovery: Catalogue,
+    /// Managers, by the name of their consumer in the configuration.
+    pub managers: BTreeMap<String, Box<dyn Manager>>,
 }
 
 #[derive(Parser)]
@@ -72,6 +77,14 @@ enum Remote {
     },
     /// Compare the rows and schemas of the active nodes. It fails if they differ
     Verify {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Show the change consumers, follow changes, or deliver them
+    Cdc {
+        #[command(subcommand)]
+        command: Option<cdc::Command>,
         /// Print JSON
         #[arg(long)]
         json: bool,

@@ -6,7 +6,7 @@ use anyhow::{bail, ensure};
 use comfy_table::{Table, presets};
 use serde_json::{Value, json};
 
-use super::{Remote, ids, recover};
+use super::{Remote, cdc, ids, recover};
 use crate::admin::client::Client;
 use crate::cluster::NodeStatus;
 use crate::config::{self, Config};
@@ -30,7 +30,10 @@ pub fn run(config: &Config, command: Remote) -> anyhow::Result<()> {
             let warn = |Listing { namespace, name, .. }| {
                 format!("\n\nThe ID counter {namespace}/{name} was rolled back: run \"lockstep ids repair\"")
             };
-            status(client.get("/v1/nodes", &[])?) + &refused.map(warn).collect::<String>()
+            let consumers: Vec<_> = client.get("/v1/consumers", &[])?;
+            let consumers =
+                if consumers.is_empty() { String::new() } else { format!("\n\n{}", cdc::describe(&consumers)) };
+            status(client.get("/v1/nodes", &[])?) + &consumers + &refused.map(warn).collect::<String>()
         }
         Remote::Activate { node, how, dry_run } => recover::activate(
             &client,
@@ -39,6 +42,7 @@ pub fn run(config: &Config, command: Remote) -> anyhow::Result<()> {
             &how,
             &Value::Null,
         )?,
+        Remote::Cdc { command, json } => return cdc::run(config, &client, command, json),
         Remote::Ids { command, json } => ids::run(&client, command, json)?,
         Remote::Verify { json } => return recover::verify(&client, json),
         Remote::Image => format!("the image is in {}", cell(&client.post("/v1/images", &Value::Null)?["folder"])),

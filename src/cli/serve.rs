@@ -5,12 +5,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
+use axum::serve::ListenerExt;
 use tokio::net::TcpListener;
 use tokio::runtime::Builder;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::Extensions;
 use crate::admin;
+use crate::cdc::{self, Consumers};
 use crate::cluster::Cluster;
 use crate::config::Config;
 use crate::ids::Counters;
@@ -26,7 +28,9 @@ pub fn run(
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
         report(panic);
-        std::process::exit(101);
+        if std::thread::current().name() != Some(cdc::THREAD_NAME) {
+            std::process::exit(101);
+        }
     }));
     let threads = config.threads.map_or_else(
         || std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(2)),
@@ -48,13 +52,14 @@ async fn serve(
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?, signal(SignalKind::hangup())?);
     let (cluster, running) = Cluster::open(config, extensions.recovery)?;
     let counters = Counters::open(cluster.clone())?;
+    let consumers = Consumers::start(&cluster, extensions.managers)?;
     // It installs the recorder that the server takes its counters from.
-    let router = admin::router(cluster.clone(), counters.clone())?;
+    let router = admin::router(cluster.clone(), counters.clone(), consumers.clone())?;
     let server = Server::new(cluster.clone(), counters)?;
     let listeners = server.listen()?;
     let address = cluster.config.admin.listen;
     let admin_port = TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?;
-    tokio::spawn(axum::serve(admin_port, router).into_future());
+    tokio::spawn(axum::serve(admin_port.tap_io(|stream| drop(crate::net::tune(stream))), router).into_future());
     let mut running = tokio::spawn(running);
     tokio::spawn(announce(cluster.clone(), on_ready));
 
@@ -71,7 +76,7 @@ async fn serve(
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
     }
-    server.stop().await;
+    tokio::join!(server.stop(), consumers.stop());
     Ok(())
 }
 

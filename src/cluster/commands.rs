@@ -21,6 +21,9 @@ pub enum CommandError {
     NotFound(String),
     #[error("{0}")]
     Invalid(String),
+    /// It was there once.
+    #[error("{0}")]
+    Gone(String),
     /// The cluster is not in a state for it.
     #[error("{0}")]
     Conflict(String),
@@ -308,19 +311,35 @@ impl Cluster {
         self.roster.change(|members| members.remove(name, is_configured)).await;
     }
 
+    pub fn require_database(&self, database: &str) -> Result<()> {
+        let known = self.databases();
+        let unknown = || {
+            CommandError::NotFound(format!(
+                "there is no database \"{database}\": the databases are {}",
+                known.join(", ")
+            ))
+        };
+        known.iter().any(|name| name == database).then_some(()).ok_or_else(unknown)
+    }
+
+    /// The tables whose rows are replicated, each as `SCHEMA.TABLE` without quotes.
+    pub async fn tables(&self, database: &str) -> Result<Vec<String>> {
+        let sql = "SELECT nspname || '.' || relname FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+        WHERE c.oid >= 16384 AND relkind = 'r' AND relpersistence = 'p' AND nspname <> 'lockstep'";
+        let lead = self.require_lead().await?;
+        let read = health::within(self.config.timeouts.node, async {
+            lead.node.connect(database).await?.column(sql, &[]).await
+        });
+        read.await.map_err(|error| CommandError::Conflict(format!("cannot list the tables: {error}")))
+    }
+
     /// A database's name log as JSON objects, from the lead or from another node.
     pub async fn names(&self, database: &str, node: Option<&str>) -> Result<Vec<serde_json::Value>> {
         let node = match node {
             Some(name) => self.node(&self.member(name)?.address),
             None => self.require_lead().await?.node.clone(),
         };
-        let heads = self.commits.journal.heads().1;
-        if !heads.contains_key(database) {
-            let known = heads.keys().map(String::as_str).collect::<Vec<_>>().join(", ");
-            return Err(CommandError::NotFound(format!(
-                "there is no database \"{database}\": the databases are {known}"
-            )));
-        }
+        self.require_database(database)?;
         let sql = "SELECT jsonb_build_object('position', concat(epoch, '-', lsn)) || to_jsonb(n) - 'epoch' - 'lsn' FROM lockstep.names n ORDER BY epoch, lsn, ordinal";
         let read = async {
             node.connect(database)

@@ -50,7 +50,7 @@ pub use verification::Verdict;
 use crate::config::{self, Config};
 use crate::journal::Journal;
 use crate::node::{Access, Node};
-use crate::recovery::{Catalogue, Service, Site};
+use crate::recovery::{Catalogue, Service, Site, Snapshot};
 use crate::sql::statement::Failure;
 use crate::wire::backend::code;
 
@@ -88,7 +88,8 @@ impl Cluster {
     ) -> anyhow::Result<(Arc<Cluster>, impl Future<Output = anyhow::Error>)> {
         config.recovery.strategies.keys().try_for_each(|name| catalogue.strategy(name, &config.recovery).map(drop))?;
         let folder = store::Folder::lock(&config.data_dir)?;
-        let journal = Arc::new(Journal::open(&config.data_dir.join("journal"), config.journal.max_size())?);
+        let journal =
+            Arc::new(Journal::open(&config.data_dir.join(crate::journal::FOLDER), config.journal.max_size())?);
         let commits = Commits::start(journal, &config);
         let roster = Roster::open(folder, &config, commits.clone())?;
         let (requests, inbox) = mpsc::channel(1);
@@ -147,6 +148,15 @@ impl Cluster {
         let mut leads = self.lead.subscribe();
         let serving = leads.wait_for(|lead| lead.as_ref().is_some_and(|lead| !lead.is_lost()));
         tokio::time::timeout(patience, serving).await.ok()?.ok()?.clone()
+    }
+
+    pub fn databases(&self) -> Vec<String> {
+        self.commits.journal.heads().1.into_keys().collect()
+    }
+
+    /// A snapshot of a database on the lead, with its place in the journal.
+    pub async fn snapshot(&self, database: &str) -> anyhow::Result<Snapshot> {
+        self.site.source.snapshot(database).await
     }
 
     /// Why writes are refused at present, if they are.

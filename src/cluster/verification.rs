@@ -41,7 +41,7 @@ impl Cluster {
         let (lead, members) = (self.current_lead().context("no node leads")?, self.roster.current());
         let followers =
             members.nodes.iter().filter(|member| member.state == State::Active && member.name() != lead.node.name());
-        let databases: Vec<String> = self.commits.journal.heads().1.into_keys().collect();
+        let databases = self.databases();
         let (mut nodes, mut differences) = (Vec::new(), Vec::new());
         for attendance in followers.filter_map(|member| self.roster.attendance(member.name())).collect::<Vec<_>>() {
             let (host, name) = (&attendance.host, attendance.node.name());

@@ -1,5 +1,6 @@
 //! The configuration file: its shape, its defaults, and errors that name the file and the line.
 
+mod consumers;
 mod recovery;
 
 use std::collections::HashSet;
@@ -10,6 +11,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use bytesize::ByteSize;
+pub use consumers::{Beginning, Consumer, Destination, Webhook};
 pub use recovery::{Recovery, Strategy, Tuning, Verify};
 use serde::{Deserialize, Serialize};
 use toml::Spanned;
@@ -53,6 +55,11 @@ pub struct Config {
     /// The journal's size.
     #[serde(default)]
     pub journal: Journal,
+    /// Those that changes are delivered to.
+    #[serde(skip)]
+    pub consumers: Vec<Consumer>,
+    #[serde(default, rename = "consumers")]
+    consumer_entries: Vec<Spanned<Consumer>>,
     /// ID counters.
     #[serde(default)]
     pub ids: Ids,
@@ -242,8 +249,14 @@ impl Config {
         config.validate().map_err(invalid)?;
 
         let folder = file.parent().unwrap_or(Path::new(""));
+        config.consumers = config.consumer_entries.drain(..).map(Spanned::into_inner).collect();
+        let sinks = config
+            .consumers
+            .iter_mut()
+            .filter_map(|consumer| if let Destination::File(path) = &mut consumer.sink { Some(path) } else { None });
         let tls_files = config.tls.iter_mut().flat_map(|tls| [&mut tls.certificate, &mut tls.key]);
         for path in tls_files
+            .chain(sinks)
             .chain(&mut config.backend.tls_ca)
             .chain(&mut config.socket_dir)
             .chain(&mut config.recovery.programs)
@@ -270,6 +283,19 @@ impl Config {
                 return Err((offset, format!("two nodes have the address {}:{}", node.host, node.port)));
             }
         }
+        let (mut names, mut files) = (HashSet::new(), HashSet::new());
+        for entry in &self.consumer_entries {
+            let Consumer { name, sink, .. } = entry.get_ref();
+            let shares_file = matches!(sink, Destination::File(path) if !files.insert(path));
+            if !Node::is_name(name) || !names.insert(name) || shares_file {
+                return Err((
+                    entry.span().start,
+                    format!(
+                        "the consumer {name:?} needs a file of its own, and a name of its own of letters, digits, - or _"
+                    ),
+                ));
+            }
+        }
         if self.min_active_nodes() > nodes.len() {
             let cause = format!("min_active_nodes is more than the {} nodes that are listed", nodes.len());
             return Err((self.min_active_nodes.span().start, cause));
@@ -278,6 +304,15 @@ impl Config {
             return Err((self.journal.max_size.span().start, format!("max_size must be at least {JOURNAL_SIZE_MIN}")));
         }
         Ok(())
+    }
+
+    /// The consumer with this name, or what to tell someone who asked for it.
+    pub fn consumer(&self, name: &str) -> Result<&Consumer, String> {
+        let names = || self.consumers.iter().map(|consumer| consumer.name.as_str()).collect::<Vec<_>>();
+        self.consumers
+            .iter()
+            .find(|consumer| consumer.name == name)
+            .ok_or_else(|| format!("there is no consumer {name:?}: those under [[consumers]] are {:?}", names()))
     }
 
     /// The nodes, in the file's order.

@@ -140,7 +140,7 @@ pub struct Changes {
 }
 
 impl Changes {
-    pub(super) fn open(folder: &Path, record: &Record) -> Result<Changes, Error> {
+    pub fn open(folder: &Path, record: &Record) -> Result<Changes, Error> {
         match &record.body {
             Body::Inline(block) => Ok(Changes { block: block.clone(), file: None, offset: 0, end: 0 }),
             &Body::Bulk(end) => {

@@ -10,12 +10,16 @@ pub const OWN_REPLICATED_TABLES: &[&str] = &["id_segments"];
 const DAMAGED: Malformed = Malformed("a change that cannot be read");
 
 /// The table that later rows with this id belong to. Each record describes the tables that it uses.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Table {
     pub id: u32,
     pub schema: String,
     pub name: String,
     pub columns: Vec<String>,
+    /// For each column, the OID of its built-in type under any domains, or else 0.
+    pub types: Vec<u32>,
+    /// For each column, whether an old tuple has it. It may be empty where there are only inserts.
+    pub identity: Vec<bool>,
 }
 
 /// One column of a row, as text.
@@ -43,6 +47,8 @@ pub enum Change {
     /// An encoded [`Table`]. Equal bytes mean an equal table, so they serve as a cache's key.
     Table(Bytes),
     Row(u32, RowChange),
+    /// An operation has emptied this table, and all its rows follow.
+    Reload(u32),
     /// The record's operation with this number.
     Operation(usize),
     /// Lockstep's own SQL, which carries data that is not rows.
@@ -76,6 +82,7 @@ pub mod tag {
     pub const UPDATE: u8 = b'U';
     pub const DELETE: u8 = b'D';
     pub const OPERATION: u8 = b'O';
+    pub const RELOAD: u8 = b'L';
     pub const SCRIPT: u8 = b'S';
 }
 
@@ -114,6 +121,7 @@ impl Change {
         match tag {
             tag::TABLE => return Ok(Change::Table(payload)),
             tag::SCRIPT => return Ok(Change::Script(payload)),
+            tag::RELOAD => return Ok(Change::Reload(fields.u32()?)),
             tag::OPERATION => return Ok(Change::Operation(fields.u32()? as usize)),
             _ => {}
         }

@@ -10,6 +10,7 @@ pub mod change;
 mod cursor;
 pub mod record;
 mod segment;
+mod tail;
 #[cfg(test)]
 mod tests;
 
@@ -25,11 +26,14 @@ pub use bulk::{Changes, Mark, Spool};
 pub use cursor::Cursor;
 use parking_lot::{Condvar, Mutex};
 use record::{Body, Heads, Record};
+pub use tail::{Place, Tail, locate, start};
 use tokio::sync::{Notify, watch};
 
 use crate::position::Index;
 use crate::wire::Malformed;
 
+/// The journal's folder within the data folder.
+pub const FOLDER: &str = "journal";
 const SEGMENT_LENGTH_MAX: u64 = 16 * 1024 * 1024;
 /// The size limit is at least this many segments, so that trimming one loses little history.
 const SEGMENTS_MIN: u64 = 8;
@@ -73,6 +77,8 @@ struct State {
     file: Arc<File>,
     offset: u64,
     last: Index,
+    /// The last record that is no manager record, or `last` as of the opening.
+    last_commit: Index,
     flushed: Index,
     heads: Heads,
     /// Each segment's first index, and its size with its bulk files.
@@ -125,6 +131,7 @@ impl Journal {
             file: Arc::new(file),
             offset,
             last,
+            last_commit: last,
             flushed: last,
             heads,
             segments,
@@ -151,6 +158,14 @@ impl Journal {
     /// The index of the newest record.
     pub fn last(&self) -> Index {
         self.state.lock().last
+    }
+
+    pub fn last_commit(&self) -> Index {
+        self.state.lock().last_commit
+    }
+
+    pub fn folder(&self) -> &Path {
+        &self.folder
     }
 
     /// The newest record's index, and where each database stands after it.
@@ -210,6 +225,9 @@ impl Journal {
         let bulk_size = if let Body::Bulk(size) = record.body { size } else { 0 };
         *state.segments.last_entry().expect("there is a segment").get_mut() += end - state.offset + bulk_size;
         (state.offset, state.last) = (end, record.index);
+        if record.is_commit() {
+            state.last_commit = record.index;
+        }
         state.unflushed_bulk.extend(bulk);
         record.advance(&mut state.heads);
         let record = Arc::new(record);

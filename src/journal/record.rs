@@ -1,8 +1,9 @@
-//! What the journal holds: one record for each commit.
+//! What the journal holds: one record for each commit, and a few for the managers of change consumers.
 //!
 //! These types are a stored format (postcard), under the version in each file's header.
 
 use std::collections::BTreeMap;
+use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -29,6 +30,26 @@ pub struct Record {
     pub operations: Vec<Operation>,
     pub sequences: Vec<Sequence>,
     pub body: Body,
+    /// With this it is no commit, and has no database.
+    pub manager: Option<ManagerRecord>,
+}
+
+/// What a change consumer's manager in the proxy has done.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ManagerRecord {
+    pub consumer: String,
+    pub event: ManagerEvent,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum ManagerEvent {
+    Start,
+    /// The consumer has all records up to this index, of which the last commit is at that position.
+    Commit {
+        index: Index,
+        position: Option<Position>,
+    },
+    Stop,
 }
 
 /// A transaction's changes, in order.
@@ -110,6 +131,16 @@ pub struct Sequence {
 }
 
 impl Record {
+    pub fn is_commit(&self) -> bool {
+        self.manager.is_none()
+    }
+
+    /// When it committed, by the lead's clock.
+    pub fn time(&self) -> SystemTime {
+        const YEAR_2000: Duration = Duration::from_secs(946_684_800);
+        SystemTime::UNIX_EPOCH + YEAR_2000 + Duration::from_micros(self.committed_at.unsigned_abs())
+    }
+
     /// Whether it is DDL or bulk work, which gets a batch of its own and waits for lagging nodes too.
     pub fn is_heavy(&self) -> bool {
         !self.operations.is_empty() || matches!(self.body, Body::Bulk(_))

@@ -10,7 +10,7 @@
 
 use std::fs::File;
 use std::io;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
@@ -87,6 +87,39 @@ impl Reader {
             records.push(record);
         }
         Ok(records)
+    }
+
+    /// Reads the records that are whole at present, while another process writes the file.
+    pub fn read_available(&mut self, size_max: usize) -> Result<Vec<Record>, Error> {
+        let (end, mut size, mut records) = (self.file.metadata()?.len(), 0, Vec::new());
+        while size < size_max {
+            match self.entry(end) {
+                Ok(Some((_, record))) => size += records.push_mut(record).size(),
+                // The zeros at its end are cut off when the next segment begins.
+                Err(error) if error.kind() != io::ErrorKind::UnexpectedEof => return Err(error.into()),
+                _ => break,
+            }
+        }
+        Ok(records)
+    }
+
+    /// Passes over the records before the one at `index`.
+    pub fn skip_to(&mut self, index: Index) -> Result<(), Error> {
+        while self.next < index {
+            self.read(index - 1, 1)?;
+        }
+        Ok(())
+    }
+
+    /// Whether the file is still the one that records are added to.
+    pub fn is_last(&self, folder: &Path) -> io::Result<bool> {
+        let is_replaced = self.file.metadata()?.nlink() == 0;
+        Ok(!is_replaced
+            && super::files(folder, EXTENSION)?.last_key_value().is_some_and(|(&first, _)| first == self.header.first))
+    }
+
+    pub fn flush(&self) -> io::Result<()> {
+        self.file.sync_data()
     }
 
     fn entry(&mut self, end: u64) -> io::Result<Option<(Index, Record)>> {

@@ -188,7 +188,7 @@ async fn load(loader: &mut Loader, tokens: &[Token<'_>], script: &mut (impl Asyn
     let names = tokens[1..tokens.len().saturating_sub(3)].iter().filter(|token| token.is_name());
     let mut names = names.map(|token| String::from_utf8_lossy(&token.value()).into_owned());
     let (Some(schema), Some(name)) = (names.next(), names.next()) else { bail!("the dump has a COPY without a table") };
-    let destination = loader.destination(&Table { id: 0, schema, name, columns: names.collect() }).await?;
+    let destination = loader.destination(&Table { schema, name, columns: names.collect(), ..Table::default() }).await?;
     let (mut lines, mut length) = (Vec::new(), 0);
     loop {
         let mut line = Vec::new();

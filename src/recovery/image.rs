@@ -9,7 +9,7 @@ use std::io::Read;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use anyhow::{Context, ensure};
 use serde::{Deserialize, Serialize};
@@ -204,19 +204,13 @@ impl Images<'_> {
 
     /// The index of the last record that is not after a moment.
     async fn last_before(&self, after: Index, until: Until) -> Result<Index> {
-        const POSTGRES_EPOCH: Duration = Duration::from_secs(946_684_800);
         let (mut cursor, end, mut first_later) = (Cursor::after(&self.0.journal, after), self.0.journal.last(), None);
         while cursor.index() < end {
             for record in cursor.read().await? {
                 let is_later = match until {
                     Until::Position(position) if record.position == position => return Ok(record.index),
                     Until::Position(position) => record.position > position,
-                    Until::Time(time) => {
-                        SystemTime::UNIX_EPOCH
-                            + POSTGRES_EPOCH
-                            + Duration::from_micros(record.committed_at.unsigned_abs())
-                            > time
-                    }
+                    Until::Time(time) => record.time() > time,
                 };
                 first_later = first_later.or(is_later.then_some(record.index));
             }

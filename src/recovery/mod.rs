@@ -13,6 +13,7 @@ mod components;
 mod difference;
 mod discarded;
 mod dump;
+mod export;
 mod globals;
 mod image;
 mod job;
@@ -31,6 +32,7 @@ use std::time::SystemTime;
 
 pub(crate) use audit::audit;
 pub(crate) use comparison::{Comparer, Difference, summary};
+pub(crate) use export::Export;
 pub use futures_util::future::BoxFuture;
 pub(crate) use globals::{Provenance, provenance};
 pub(crate) use image::{Images, Until};

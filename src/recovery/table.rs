@@ -17,7 +17,10 @@ const TABLES: &str = "SELECT json_build_object('oid', c.oid::bigint, 'name', for
         'is_superusers', (SELECT bool_and(rolsuper) FROM pg_authid WHERE oid IN (relowner,
             CASE nspowner WHEN 'pg_database_owner'::regrole THEN (SELECT datdba FROM pg_database WHERE datname = current_database()) ELSE nspowner END)),
         'columns', ARRAY(
-            SELECT json_build_object('name', attname, 'type', format_type(atttypid, atttypmod), 'is_key', attnum = ANY (key[0 : count - 1]) IS TRUE, 'form', CASE
+            SELECT json_build_object('name', attname, 'type', format_type(atttypid, atttypmod), 'base', (
+                WITH RECURSIVE up (oid, next) AS (SELECT t.oid, t.typbasetype UNION ALL SELECT b.oid, b.typbasetype FROM up JOIN pg_type b ON b.oid = next)
+                SELECT CASE WHEN oid < 16384 THEN oid::bigint ELSE 0 END FROM up WHERE next = 0),
+                'is_key', attnum = ANY (key[0 : count - 1]) IS TRUE, 'form', CASE
                 WHEN typbyval AND typoutput = ANY ('{int2out, int4out, int8out, oidout, boolout, date_out, time_out, timestamp_out, timestamptz_out}'::regproc[]) THEN 'word'
                 WHEN typoutput = ANY ('{textout, varcharout, bpcharout, byteaout, json_out}'::regproc[]) THEN 'bytes'
                 WHEN atttypid = 'uuid'::regtype THEN 'uuid' ELSE 'text' END)
@@ -39,8 +42,8 @@ pub struct Table {
     pub oid: u32,
     /// Qualified, and quoted where it must be.
     pub name: String,
-    schema: String,
-    own_name: String,
+    pub schema: String,
+    pub own_name: String,
     pub file: u32,
     pub pages: u64,
     /// Rows on a page.
@@ -55,6 +58,8 @@ pub struct Column {
     pub name: String,
     #[serde(rename = "type")]
     type_name: String,
+    /// The OID of its built-in type under any domains, or 0.
+    base: u32,
     pub is_key: bool,
     form: Form,
 }
@@ -88,7 +93,15 @@ impl Table {
 
     pub fn for_loading(&self) -> change::Table {
         let columns = self.columns.iter().map(|column| column.name.clone()).collect();
-        change::Table { id: self.oid, schema: self.schema.clone(), name: self.own_name.clone(), columns }
+        let types = self.columns.iter().map(|column| column.base).collect();
+        change::Table {
+            id: self.oid,
+            schema: self.schema.clone(),
+            name: self.own_name.clone(),
+            columns,
+            types,
+            identity: Vec::new(),
+        }
     }
 
     fn column_list(&self) -> String {

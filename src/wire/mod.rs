@@ -7,6 +7,7 @@ pub mod copy_text;
 pub mod frontend;
 pub mod scram;
 pub mod startup;
+pub mod types;
 
 use bytes::{BufMut, BytesMut};
 

@@ -172,7 +172,7 @@ fn every_kind_of_rollback_is_refused_until_it_is_repaired() {
         if is_proxy_down {
             cluster.launch();
         }
-        cluster.await_failure("a", "restored or rewound");
+        cluster.await_failure("a", "replication slot");
         cluster.admin("POST", "/v1/nodes/a/promote?force=true");
         refuse_then_repair(&mut cluster, mark);
     }

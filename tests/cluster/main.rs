@@ -3,6 +3,7 @@
 //! `PG_BIN` chooses the PostgreSQL to run. `PG_BIN_OTHER` names another major version to mix with it.
 
 mod admin;
+mod changes;
 mod databases;
 mod ddl;
 mod drivers;

@@ -378,3 +378,16 @@ fn the_background_pass_mends_a_drifted_follower_but_not_all_of_them_at_once() {
     until("it doubts the lead", || cluster.log().contains("every follower differs from the lead"));
     assert_eq!(cluster.node("b").sql("SELECT n FROM t"), "3");
 }
+
+#[test]
+fn a_strategy_takes_a_component_from_outside_the_crate() {
+    let mut cluster = Cluster::unstarted(CALM, "autovacuum = off");
+    cluster.use_example("warm_up");
+    cluster.serve();
+    cluster.sql("CREATE TABLE t AS SELECT generate_series(1, 100) AS id");
+    cluster.cli(&["deactivate", "b"]).unwrap();
+    cluster.node("b").sql("DELETE FROM t WHERE id = 1; SELECT pg_stat_force_next_flush()");
+    cluster.cli(&["activate", "b", "--strategy", "warm"]).unwrap();
+    assert_eq!(cluster.on_every_node("SELECT count(*) FROM t"), "100");
+    assert_eq!(cluster.node("b").sql("SELECT count(*) FROM pg_stats WHERE tablename = 't'"), "1");
+}

@@ -44,7 +44,11 @@ DECLARE
 BEGIN
   EXECUTE format('COPY %s TO %L (ENCODING UTF8)', relation, file);
   PERFORM lockstep.note('reload', json_build_object('id', c.oid::bigint, 'schema', nspname, 'name', relname, 'columns', ARRAY(
-            SELECT attname FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped AND attgenerated = '' ORDER BY attnum)))
+            SELECT attname FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped AND attgenerated = '' ORDER BY attnum), 'identity', '[]'::json, 'types', ARRAY(
+        SELECT (WITH RECURSIVE up (oid, next) AS (
+            SELECT oid, typbasetype FROM pg_type WHERE oid = atttypid UNION ALL SELECT b.oid, b.typbasetype FROM up JOIN pg_type b ON b.oid = next)
+            SELECT oid::bigint FROM up WHERE next = 0)
+        FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped AND attgenerated = '' ORDER BY attnum)))
      FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE c.oid = relation;
   PERFORM lockstep.note('rows', to_json(translate(encode(pg_read_binary_file(file, at, piece), 'base64'), E'\n', '')))
      FROM generate_series(0, (pg_stat_file(file)).size - 1, piece) at;

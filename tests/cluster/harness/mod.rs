@@ -1,5 +1,6 @@
 //! Three nodes and a proxy, and the means to break and to check them.
 
+mod consumer;
 mod disk;
 mod link;
 mod node;
@@ -12,6 +13,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Output};
 use std::time::{Duration, Instant};
 
+pub use consumer::{Webhook, events};
 pub use disk::SmallDisk;
 use lockstep::sandbox::{self, Sandbox};
 use nix::sys::signal::{Signal, kill};
@@ -29,7 +31,9 @@ pub const HEALING: &str = "[timeouts]\nlag = '60s'\nnode = '20s'";
 pub const CALM: &str = "[recovery]\nautomatic = false\n[timeouts]\nlag = '60s'\nnode = '20s'";
 
 pub struct Cluster {
+    executable: PathBuf,
     proxy: Option<Child>,
+
     pub nodes: Vec<Node>,
     pub sandbox: Sandbox,
     pub port: u16,
@@ -96,7 +100,9 @@ impl Cluster {
             .collect();
         let config = sandbox.path().join("lockstep.toml");
         let cluster = Cluster {
+            executable: env!("CARGO_BIN_EXE_lockstep").into(),
             proxy: None,
+
             nodes,
             sandbox,
             port: sandbox::free_port().unwrap(),
@@ -119,12 +125,17 @@ impl Cluster {
         fs::write(&self.config, text.replace(&line, &format!("{line}weight = {weight}\n"))).unwrap();
     }
 
+    /// Runs one of the examples in place of `lockstep`. A plain `cargo test` builds them.
+    pub fn use_example(&mut self, name: &str) {
+        self.executable = self.executable.with_file_name("examples").join(name);
+    }
+
     pub fn data_dir(&self) -> PathBuf {
         self.sandbox.path().join("lockstep-data")
     }
 
     pub fn command(&self, arguments: &[&str]) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_lockstep"));
+        let mut command = Command::new(&self.executable);
         command.args(arguments).arg("--config").arg(&self.config);
         command
     }

@@ -1,0 +1,63 @@
+//! Which databases and tables a consumer wants.
+
+use std::collections::BTreeMap;
+
+use crate::config;
+
+/// For some databases, the tables that are yet to be sent whole. No tables stand for all.
+pub type Pending = BTreeMap<String, Vec<String>>;
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Filter {
+    /// With none, all.
+    pub databases: Vec<String>,
+    /// Each is `SCHEMA.TABLE` or a table in `public`, and may end in `*`. With none, all.
+    pub tables: Vec<String>,
+    /// Their changes are left out, since a snapshot will follow.
+    pub pending: Pending,
+}
+
+/// Whether a pattern names a table, whose name is given as `SCHEMA.TABLE`.
+pub fn matches(pattern: &str, name: &str) -> bool {
+    let name = if pattern.contains('.') { Some(name) } else { name.strip_prefix("public.") };
+    name.is_some_and(|name| pattern.strip_suffix('*').map_or(name == pattern, |start| name.starts_with(start)))
+}
+
+pub fn matches_any(patterns: &[String], name: &str) -> bool {
+    patterns.is_empty() || patterns.iter().any(|pattern| matches(pattern, name))
+}
+
+impl Filter {
+    pub fn of(consumer: &config::Consumer) -> Filter {
+        Filter { databases: consumer.databases.clone(), tables: consumer.tables.clone(), pending: Pending::new() }
+    }
+
+    pub fn wants_database(&self, database: &str) -> bool {
+        self.databases.is_empty() || self.databases.iter().any(|wanted| wanted == database)
+    }
+
+    pub fn wants_rows(&self, database: &str, schema: &str, table: &str) -> bool {
+        let name = format!("{schema}.{table}");
+        schema != "lockstep"
+            && matches_any(&self.tables, &name)
+            && self.pending.get(database).is_none_or(|pending| !matches_any(pending, &name))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_bare_name_is_in_public_and_a_star_ends_a_prefix() {
+        for (pattern, name, expected) in [
+            ("t", "public.t", true),
+            ("t", "other.t", false),
+            ("t", "public.t2", false),
+            ("s.log_*", "s.log_7", true),
+            ("s.*", "s2.t", false),
+        ] {
+            assert_eq!(matches(pattern, name), expected, "{pattern} {name}");
+        }
+    }
+}
