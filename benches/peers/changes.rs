@@ -30,6 +30,9 @@ pub fn changes() {
 fn rate(cluster: &mut Cluster) {
     restart_with(cluster, "[[consumers]]\nname = 'rate'\nsink = { file = 'rate.jsonl' }");
     let (lead, theirs) = (cluster.lead(), cluster.sandbox.write("wal2json.jsonl", "").unwrap());
+    // Newer servers load only the plugins that are listed, and older ones have no such setting.
+    let _ = lead.connect_to("postgres").attempt("ALTER SYSTEM SET output_plugin_libraries = pgoutput, wal2json");
+    lead.sql("SELECT pg_reload_conf(), pg_sleep(0.5)");
     let rounds = [(); 3].map(|()| {
         lead.sql("SELECT pg_create_logical_replication_slot('peer', 'wal2json')");
         let insert = "INSERT INTO t (n, note) SELECT n, md5(n::text) FROM generate_series(1, 100) n";

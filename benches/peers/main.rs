@@ -3,6 +3,7 @@
 //! Arguments choose the benchmarks by name. Every figure is a median, and runs that are compared
 //! take turns, since machines are noisy.
 
+mod admin;
 mod availability;
 mod changes;
 #[path = "../../tests/cluster/harness/mod.rs"]
@@ -30,6 +31,7 @@ const BENCHMARKS: &[(&str, fn())] = &[
     ("lagging", availability::lagging),
     ("ids", ids::ids),
     ("changes", changes::changes),
+    ("admin", admin::admin),
     ("repair", repair::repair),
     ("tenfold", repair::tenfold),
 ];

@@ -1,8 +1,9 @@
 //! Calls the admin port of a running proxy.
 
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{Ipv4Addr, Ipv6Addr};
+use std::path::Path;
 
-use anyhow::{Context, bail};
+use anyhow::{Context, bail, ensure};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use ureq::Agent;
@@ -13,17 +14,49 @@ use crate::net;
 
 pub struct Client {
     agent: Agent,
-    address: SocketAddr,
+    url: String,
     authorization: String,
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("no proxy answers on the admin port {0}")]
+pub struct Unreachable(String);
+
+/// Text for a part of a URL.
+pub fn encoded(text: &str) -> String {
+    percent_encoding::utf8_percent_encode(text, percent_encoding::NON_ALPHANUMERIC).to_string()
+}
+
+/// The message in an answer that is an error.
+pub fn complaint(answer: &Value) -> Option<&str> {
+    answer["error"].as_str().or(answer["msg"].as_str())
+}
+
 impl Client {
-    pub fn new(admin: &Admin) -> Client {
+    pub fn new(url: &str, token: &str, authorities: Option<&Path>) -> anyhow::Result<Client> {
+        ensure!(
+            url.starts_with("http://") || url.starts_with("https://"),
+            "write the admin port's address as http://HOST:PORT or https://HOST:PORT"
+        );
+        Ok(Client {
+            agent: net::http_agent(authorities)?,
+            url: url.trim_end_matches('/').into(),
+            authorization: format!("Bearer {token}"),
+        })
+    }
+
+    pub fn of(admin: &Admin) -> anyhow::Result<Client> {
         let mut address = admin.listen;
         if address.ip().is_unspecified() {
             address.set_ip(if address.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() });
         }
-        Client { agent: net::http_agent(None), address, authorization: format!("Bearer {}", admin.token.expose()) }
+        let url =
+            admin.url.clone().unwrap_or(format!("{}://{address}", if admin.tls.is_some() { "https" } else { "http" }));
+        Client::new(&url, admin.token.expose(), admin.tls.as_ref().and_then(|tls| tls.ca.as_deref()))
+    }
+
+    pub fn is_healthy(&self) -> anyhow::Result<bool> {
+        Ok(self.send("GET", "/health", &Value::Null)?.status().is_success())
     }
 
     pub fn get<T: DeserializeOwned>(&self, path: &str, query: &[(&str, &str)]) -> anyhow::Result<T> {
@@ -39,18 +72,22 @@ impl Client {
         read(self.open(method, path, &Value::Null)?)
     }
 
-    /// Makes a call, and gives its answer if that is a success.
-    pub fn open(&self, method: &str, path: &str, body: &Value) -> anyhow::Result<Response<ureq::Body>> {
-        let request = Request::builder().method(method).uri(format!("http://{}{path}", self.address));
+    fn send(&self, method: &str, path: &str, body: &Value) -> anyhow::Result<Response<ureq::Body>> {
+        let request = Request::builder().method(method).uri(format!("{}{path}", self.url));
         let request = request.header("Authorization", &self.authorization).header("Content-Type", "application/json");
         let response = self.agent.run(request.body(if body.is_null() { String::new() } else { body.to_string() })?);
-        let response = response.with_context(|| format!("no proxy answers on the admin port {}", self.address))?;
+        response.with_context(|| Unreachable(self.url.clone()))
+    }
+
+    /// Makes a call, and gives its answer if that is a success.
+    pub fn open(&self, method: &str, path: &str, body: &Value) -> anyhow::Result<Response<ureq::Body>> {
+        let response = self.send(method, path, body)?;
         let status = response.status();
         if status.is_success() {
             return Ok(response);
         }
         let answer: Value = read(response).with_context(|| format!("the admin port answered {status}"))?;
-        bail!("{}", answer["error"].as_str().or(answer["msg"].as_str()).unwrap_or(status.as_str()));
+        bail!("{}", complaint(&answer).unwrap_or(status.as_str()));
     }
 }
 

@@ -1,24 +1,21 @@
 //! ID counters over HTTP: the calls of CosId's proxy protocol, and those for admins.
 
-use std::sync::Arc;
-
+use axum::Json;
 use axum::body::Bytes;
 use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, RawQuery, State};
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
-use axum::routing::{get, patch, post};
-use axum::{Json, Router};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use super::{Call, Shared};
 use crate::cluster::CommandError;
-use crate::ids::{Counters, Error, Key, Listing, Period, Settings, Step};
+use crate::ids::{Error, Key, Listing, Period, Settings, Step};
 
-type Shared = State<Arc<Counters>>;
 type Names = Result<Path<(String, String)>, PathRejection>;
 
-#[derive(Deserialize)]
+#[derive(Deserialize, schemars::JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct Parameters {
     offset: Option<i64>,
@@ -26,19 +23,18 @@ struct Parameters {
     period: Option<Period>,
 }
 
-/// What applications call.
-pub fn segments<S>(counters: Arc<Counters>) -> Router<S> {
-    Router::new()
-        .route("/segments/distributor/{namespace}/{name}", post(create))
-        .route("/segments/{namespace}/{name}", patch(advance))
-        .with_state(counters)
-}
-
-pub fn administration<S>(counters: Arc<Counters>) -> Router<S> {
-    Router::new()
-        .route("/v1/ids", get(list))
-        .route("/v1/ids/{namespace}/{name}/repair", post(repair))
-        .with_state(counters)
+pub fn calls() -> Vec<Call> {
+    vec![
+        Call::new("GET /v1/ids", "List the ID counters", list).console("SHOW IDS").gives::<Vec<Listing>>(),
+        Call::new("POST /v1/ids/{namespace}/{name}/repair", "Move a counter past all that it has granted", repair)
+            .console("REPAIR ID {namespace} {name}"),
+        Call::new("POST /segments/distributor/{namespace}/{name}", "Make a counter, unless it exists", create)
+            .console("CREATE ID {namespace} {name}")
+            .query::<Parameters>(),
+        Call::new("PATCH /segments/{namespace}/{name}", "Draw a segment of `step` IDs, and give its last", advance)
+            .query::<Parameters>()
+            .gives::<i64>(),
+    ]
 }
 
 fn key(names: Names) -> Result<Key, Error> {
@@ -54,14 +50,14 @@ fn parameters(query: Option<String>, body: &[u8]) -> Result<Parameters, Error> {
     })
 }
 
-async fn create(State(counters): Shared, names: Names, RawQuery(query): RawQuery, body: Bytes) -> Result<(), Error> {
+async fn create(State(proxy): Shared, names: Names, RawQuery(query): RawQuery, body: Bytes) -> Result<(), Error> {
     let Parameters { offset, step, period } = parameters(query, &body)?;
     let settings = Settings { offset: offset.unwrap_or(0), step: step.map_or(Ok(Step::default()), Step::new)?, period };
-    counters.create(&key(names)?, settings).await.map(drop)
+    proxy.counters.create(&key(names)?, settings).await.map(drop)
 }
 
 async fn advance(
-    State(counters): Shared,
+    State(proxy): Shared,
     names: Names,
     RawQuery(query): RawQuery,
     body: Bytes,
@@ -69,15 +65,15 @@ async fn advance(
     // The answer is only the segment's end, so the caller must know its length.
     let step =
         parameters(query, &body)?.step.ok_or_else(|| Error::Invalid("say how many IDs to grant, as step".into()))?;
-    Ok(Json(*counters.next_segment(&key(names)?, Some(Step::new(step)?)).await?.end()))
+    Ok(Json(*proxy.counters.next_segment(&key(names)?, Some(Step::new(step)?)).await?.end()))
 }
 
-async fn list(State(counters): Shared) -> Result<Json<Vec<Listing>>, CommandError> {
-    Ok(Json(counters.list().await?))
+async fn list(State(proxy): Shared) -> Result<Json<Vec<Listing>>, CommandError> {
+    Ok(Json(proxy.counters.list().await?))
 }
 
-async fn repair(State(counters): Shared, names: Names) -> Result<Json<Value>, CommandError> {
-    Ok(Json(json!({ "last_max_id": counters.repair(key(names)?).await? })))
+async fn repair(State(proxy): Shared, names: Names) -> Result<Json<Value>, CommandError> {
+    Ok(Json(json!({ "last_max_id": proxy.counters.repair(key(names)?).await? })))
 }
 
 /// An error in CosId's shape.

@@ -13,7 +13,6 @@ const SECONDS: &[f64] = &[0.0005, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.
 /// Samples are folded into their buckets this often, whether or not anyone reads them.
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(1);
 
-#[derive(Clone)]
 pub struct Exporter(PrometheusHandle);
 
 impl Exporter {
@@ -53,6 +52,8 @@ impl Exporter {
             metrics::gauge!("lockstep_consumer_failed", "consumer" => status.name)
                 .set(u8::from(status.error.is_some()));
         }
+        metrics::gauge!("lockstep_writable").set(u8::from(cluster.is_writable()));
+        metrics::gauge!("lockstep_paused").set(u8::from(cluster.is_paused()));
         metrics::gauge!("lockstep_id_counters_refused").set(counters.refused().len() as f64);
         let nodes = cluster.nodes();
         metrics::gauge!("lockstep_epoch").set(nodes.first().map_or(0, |node| node.epoch));

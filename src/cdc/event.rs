@@ -106,6 +106,8 @@ impl<'a> Events<'a> {
                     self.truncate(&Layout { source: self.source(Some(schema), Some(table)), columns: Vec::new() })?;
                 }
             } else if filter.tables.is_empty()
+                || entry.kind == "schema" && matches!(entry.operation, Verb::Rename | Verb::Remove)
+                || operation.database.as_ref().is_some_and(|change| filter.wants_change(change))
                 || [&new, &old].into_iter().flatten().any(|parts| filter::matches_any(&filter.tables, &parts.join(".")))
             {
                 self.begin()?;
@@ -187,7 +189,7 @@ fn table_of(kind: &str, name: &str) -> Option<[String; 2]> {
 
 pub fn write_commit(record: &Record, journal: &Path, filter: &Filter, out: &mut dyn Write) -> Result {
     const UNDESCRIBED: &str = "the journal holds a change that its record does not describe";
-    if !record.is_commit() || !filter.wants_database(&record.database) {
+    if !record.is_commit() || !filter.wants(record) {
         return Ok(());
     }
     let mut events = Events::new(out, &record.database, record.position, Some(record));

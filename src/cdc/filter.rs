@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::config;
+use crate::journal::record::{DatabaseChange, Record};
 
 /// For some databases, the tables that are yet to be sent whole. No tables stand for all.
 pub type Pending = BTreeMap<String, Vec<String>>;
@@ -36,9 +37,22 @@ impl Filter {
         self.databases.is_empty() || self.databases.iter().any(|wanted| wanted == database)
     }
 
+    /// A database comes and goes in the history of another.
+    pub fn wants(&self, record: &Record) -> bool {
+        self.wants_database(&record.database) || record.database_changes().any(|change| self.wants_change(change))
+    }
+
+    pub fn wants_change(&self, change: &DatabaseChange) -> bool {
+        match change {
+            DatabaseChange::Create { name, .. } | DatabaseChange::Remove { name } => self.wants_database(name),
+            DatabaseChange::Rename { from, to } => self.wants_database(from) || self.wants_database(to),
+        }
+    }
+
     pub fn wants_rows(&self, database: &str, schema: &str, table: &str) -> bool {
         let name = format!("{schema}.{table}");
         schema != "lockstep"
+            && self.wants_database(database)
             && matches_any(&self.tables, &name)
             && self.pending.get(database).is_none_or(|pending| !matches_any(pending, &name))
     }

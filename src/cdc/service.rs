@@ -13,13 +13,14 @@ use serde::{Deserialize, Serialize};
 use tokio::runtime::Handle;
 use tokio::time::{Instant, sleep};
 
-use super::filter::Filter;
+use super::filter::{self, Filter};
 use super::live::Live;
 use super::sink::Sink;
 use super::snapshot::{OnLead, Request, Taken};
 use super::state::{Folder, Lock, Resend, State};
 use super::worker::{Gap, Surroundings, Worker};
 use super::{Disabled, Manager, Result, stream};
+use crate::cluster::history::Kind;
 use crate::cluster::{Cluster, CommandError};
 use crate::config::{self, Beginning};
 use crate::journal::record::{ManagerEvent, ManagerRecord, Record};
@@ -28,6 +29,7 @@ use crate::position::Index;
 
 /// A panic on a thread of this name ends only that thread's work.
 pub(crate) const THREAD_NAME: &str = "cdc";
+const NAME_CHECK_INTERVAL: Duration = Duration::from_secs(5);
 const HAND_OVER_PATIENCE: Duration = Duration::from_secs(60);
 
 pub(crate) struct Consumers {
@@ -46,10 +48,12 @@ struct Consumer {
     is_active: AtomicBool,
     is_stopping: Arc<AtomicBool>,
     failure: Mutex<Option<String>>,
+    /// A database or a table in its settings that does not exist.
+    unknown_name: Mutex<Option<String>>,
 }
 
 /// One consumer, as the admin port shows it.
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, schemars::JsonSchema)]
 pub(crate) struct Status {
     pub name: String,
     /// "manager", "utility" or "nobody".
@@ -73,31 +77,10 @@ pub(super) fn spawn_thread(run: impl FnOnce() + Send + 'static) -> std::io::Resu
 impl Consumers {
     /// Sets new consumers up, before anything can commit, and starts the managers.
     pub fn start(cluster: &Arc<Cluster>, mut managers: BTreeMap<String, Box<dyn Manager>>) -> Result<Arc<Consumers>> {
-        let (journal, mut all) = (&cluster.commits.journal, BTreeMap::new());
+        let mut all = BTreeMap::new();
         managers.keys().try_for_each(|name| cluster.config.consumer(name).map(drop).map_err(anyhow::Error::msg))?;
         for settings in &cluster.config.consumers {
             let folder = Folder::new(&cluster.config.data_dir, &settings.name);
-            match folder.load()? {
-                Some(state) => ensure!(
-                    state.journal == journal.id,
-                    "the consumer {} was following another journal: delete its folder in consumers",
-                    settings.name
-                ),
-                None => {
-                    let (index, heads) = if settings.start == Beginning::Earliest {
-                        journal::start(journal.folder())?
-                    } else {
-                        journal.heads()
-                    };
-                    folder.save(&State {
-                        journal: journal.id.clone(),
-                        index,
-                        heads,
-                        needs_all: settings.start == Beginning::Snapshot,
-                        ..State::default()
-                    })?;
-                }
-            }
             let is_stopping = Arc::new(AtomicBool::new(false));
             let interrupt = is_stopping.clone();
             let manager = managers.remove(&settings.name).unwrap_or_else(|| match settings.in_proxy {
@@ -114,13 +97,16 @@ impl Consumers {
                 is_active: AtomicBool::new(false),
                 is_stopping,
                 failure: Mutex::new(None),
+                unknown_name: Mutex::new(None),
             });
             // A utility that has the work keeps it, until an admin hands it back.
-            if consumer.is_enabled && !consumer.folder.is_locked(Lock::Work) {
-                consumer.start()?;
-            } else {
+            let is_ours = consumer.is_enabled && !consumer.folder.is_locked(Lock::Work);
+            let outcome = consumer.set_up().and_then(|()| if is_ours { consumer.start() } else { Ok(()) });
+            if !is_ours || outcome.is_err() {
                 consumer.note(ManagerEvent::Stop);
             }
+            outcome.unwrap_or_else(|error| consumer.fail(&error));
+            tokio::spawn(consumer.clone().check_names());
             all.insert(settings.name.clone(), consumer);
         }
         Ok(Arc::new(Consumers { cluster: cluster.clone(), all }))
@@ -129,7 +115,7 @@ impl Consumers {
     /// Lets the managers commit and write their stop records.
     pub async fn stop(&self) {
         self.all.values().for_each(|consumer| consumer.is_stopping.store(true, Ordering::Relaxed));
-        let deadline = Instant::now() + self.cluster.config.timeouts.drain;
+        let deadline = Instant::now() + self.cluster.timeouts().drain;
         while self.all.values().any(|consumer| consumer.is_running()) && Instant::now() < deadline {
             sleep(Duration::from_millis(5)).await;
         }
@@ -171,7 +157,7 @@ impl Consumers {
         Ok(())
     }
 
-    /// Has tables sent whole again. With no database that is everything, and the consumer skips to now.
+    /// Has tables sent whole again. With no database that is everything, which also gets a consumer over a gap.
     pub async fn resend(&self, name: &str, database: Option<String>, tables: Vec<String>) -> Result<(), CommandError> {
         let consumer = self.get(name)?;
         let only = Some(&consumer.settings.databases)
@@ -197,6 +183,55 @@ impl Consumers {
 }
 
 impl Consumer {
+    fn set_up(&self) -> Result {
+        let (journal, start) = (&self.cluster.commits.journal, self.settings.start);
+        if self.folder.load()?.is_some() {
+            return Ok(());
+        }
+        let (index, heads) =
+            if start == Beginning::Earliest { journal::start(journal.folder())? } else { journal.heads() };
+        self.folder.save(&State {
+            journal: journal.id.clone(),
+            index,
+            heads,
+            needs_all: start == Beginning::Snapshot,
+            ..State::default()
+        })
+    }
+
+    /// Shows a name that matches nothing, until it does. It may be mistyped, or not be made yet.
+    async fn check_names(self: Arc<Self>) {
+        let (cluster, config::Consumer { databases, tables, .. }) = (&self.cluster, &self.settings);
+        while cluster.lead(NAME_CHECK_INTERVAL).await.is_none() {}
+        loop {
+            let (all, mut existing) = (cluster.databases(), Vec::new());
+            for database in
+                all.iter().filter(|name| !tables.is_empty() && (databases.is_empty() || databases.contains(name)))
+            {
+                existing.extend(cluster.tables(database).await.unwrap_or_default());
+            }
+            let table = tables.iter().find(|pattern| !existing.iter().any(|name| filter::matches(pattern, name)));
+            let unknown = databases
+                .iter()
+                .find(|name| !all.contains(name))
+                .map(|name| ("database", name))
+                .or(table.map(|name| ("table", name)));
+            *self.unknown_name.lock() =
+                unknown.map(|(kind, name)| format!("its settings name the {kind} {name:?}, which does not exist"));
+            if unknown.is_none() {
+                return;
+            }
+            sleep(NAME_CHECK_INTERVAL).await;
+        }
+    }
+
+    fn fail(&self, error: &anyhow::Error) {
+        let name = &self.settings.name;
+        self.cluster.history.record(Kind::Consumer, None, format!("the consumer {name} has stopped: {error:#}"));
+        metrics::counter!("lockstep_consumer_failures_total", "consumer" => name.clone()).increment(1);
+        *self.failure.lock() = Some(format!("{error:#}"));
+    }
+
     fn is_running(&self) -> bool {
         self.thread.lock().as_ref().is_some_and(|thread| !thread.is_finished())
     }
@@ -222,7 +257,6 @@ impl Consumer {
             ensure!(lock.is_some(), "the proxy stopped before the utility let go");
             self.note(ManagerEvent::Start);
             drop(claim);
-            self.is_active.store(true, Ordering::SeqCst);
             let state = State { is_managed: true, ..self.folder.load()?.context("its position is gone")? };
             let (manager, surroundings) = (
                 &mut **self.manager.lock(),
@@ -242,11 +276,7 @@ impl Consumer {
             .run()
         };
         let outcome = catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| Err(anyhow!("its manager has panicked")));
-        if let Err(error) = outcome.map_err(|error| format!("{error:#}")) {
-            tracing::error!("the manager of the consumer {name} has stopped: {error}");
-            metrics::counter!("lockstep_consumer_failures_total", "consumer" => name.clone()).increment(1);
-            *self.failure.lock() = Some(error);
-        }
+        outcome.unwrap_or_else(|error| self.fail(&error));
         if let (Some(_), Ok(Some(state))) = (&lock, self.folder.load()) {
             let _ = self.folder.save(&State { is_managed: false, ..state });
         }
@@ -287,7 +317,10 @@ impl Consumer {
             position: state.position.map(|position| position.to_string()),
             behind: journal.last_commit().saturating_sub(state.index),
             snapshot_pending: state.needs_all || !state.pending.is_empty() || has_requests,
-            error: damage.or(gap).or(self.failure.lock().clone().filter(|_| worker != "utility")),
+            error: damage
+                .or(gap)
+                .or(self.failure.lock().clone().filter(|_| worker != "utility"))
+                .or(self.unknown_name.lock().clone()),
         }
     }
 }
@@ -297,9 +330,10 @@ impl Surroundings for Inside<'_> {
         self.live.read(index)
     }
 
-    fn databases(&self) -> Result<Vec<String>> {
+    fn databases(&self) -> Result<(Vec<String>, Index)> {
         self.live.runtime.block_on(self.live.cluster.lead(Duration::from_secs(1))).context("no node leads")?;
-        Ok(self.live.cluster.databases())
+        let (index, heads) = self.live.cluster.commits.journal.heads();
+        Ok((heads.into_keys().collect(), index))
     }
 
     fn snapshot(&self, request: Request) -> Result<Box<dyn Taken>> {
@@ -307,6 +341,7 @@ impl Surroundings for Inside<'_> {
     }
 
     fn committed(&self, state: &State) -> Result {
+        self.consumer.is_active.store(true, Ordering::SeqCst);
         self.consumer.note(ManagerEvent::Commit { index: state.index, position: state.position });
         Ok(())
     }

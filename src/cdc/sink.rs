@@ -5,16 +5,15 @@ use std::io::{self, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use anyhow::Context;
 
 use super::{Manager, Record, Result};
 use crate::config::{self, Destination};
 use crate::journal::block;
+use crate::net::Courier;
 
 const BUFFER_LENGTH: usize = 256 * 1024;
-const BACKOFF: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(30));
 
 /// Says whether a sink that is waiting to try again should give up.
 pub type Interrupt = Arc<dyn Fn() -> bool + Send + Sync>;
@@ -29,14 +28,7 @@ enum Outlet {
     /// Exactly once: what it was given after the last commit is cut off when the work resumes.
     File(PathBuf, Option<File>),
     Output,
-    Webhook(Webhook),
-}
-
-struct Webhook {
-    consumer: String,
-    settings: config::Webhook,
-    agent: ureq::Agent,
-    interrupt: Interrupt,
+    Webhook(Box<Courier>, Interrupt),
 }
 
 impl Sink {
@@ -45,13 +37,7 @@ impl Sink {
             Destination::File(path) => Outlet::File(path.clone(), None),
             Destination::Stdout => Outlet::Output,
             Destination::Webhook(settings) => {
-                let agent = crate::net::http_agent(Some(settings.timeout));
-                Outlet::Webhook(Webhook {
-                    consumer: consumer.name.clone(),
-                    settings: settings.clone(),
-                    agent,
-                    interrupt,
-                })
+                Outlet::Webhook(Courier::new(settings, format!("the consumer {}", consumer.name)).into(), interrupt)
             }
         };
         Sink { outlet, buffer: Vec::new() }
@@ -71,7 +57,13 @@ impl Write for Sink {
         match &mut self.outlet {
             Outlet::File(_, file) => file.as_mut().ok_or(io::ErrorKind::NotConnected)?.write_all(&self.buffer)?,
             Outlet::Output => io::stdout().write_all(&self.buffer)?,
-            Outlet::Webhook(webhook) => webhook.send(&self.buffer)?,
+            Outlet::Webhook(courier, interrupt) => {
+                let (mut rest, size) = (self.buffer.as_slice(), courier.settings.batch_size.get() as usize);
+                while !rest.is_empty() {
+                    let end = memchr::memchr_iter(b'\n', rest).nth(size - 1).map_or(rest.len(), |at| at + 1);
+                    courier.post("application/x-ndjson", rest.split_off(..end).unwrap_or_default(), &**interrupt)?;
+                }
+            }
         }
         self.buffer.clear();
         self.buffer.shrink_to(2 * BUFFER_LENGTH);
@@ -89,6 +81,7 @@ impl Manager for Sink {
             .mode(0o600)
             .open(&path)
             .with_context(|| format!("cannot open {}", path.display()))?;
+        *path = path.canonicalize()?;
         // Another file under the same name, as after a rotation, is only added to.
         let (found, committed) =
             (file.metadata()?, mark.and_then(|mark| serde_json::from_str::<(PathBuf, u64, u64)>(mark).ok()));
@@ -97,7 +90,7 @@ impl Manager for Sink {
         {
             file.set_len(length)?;
         }
-        path.canonicalize()?.parent().map_or(Ok(()), block::sync_folder)?;
+        path.parent().map_or(Ok(()), block::sync_folder)?;
         *slot = Some(file);
         Ok(())
     }
@@ -116,46 +109,5 @@ impl Manager for Sink {
         let Outlet::File(path, Some(file)) = &self.outlet else { return Ok(String::new()) };
         file.sync_data()?;
         Ok(serde_json::to_string(&(path, file.metadata()?.ino(), file.metadata()?.len()))?)
-    }
-}
-
-impl Webhook {
-    fn send(&self, events: &[u8]) -> io::Result<()> {
-        let mut rest = events;
-        while !rest.is_empty() {
-            let end = memchr::memchr_iter(b'\n', rest)
-                .nth(self.settings.batch_size.get() as usize - 1)
-                .map_or(rest.len(), |at| at + 1);
-            self.post(rest.split_off(..end).unwrap_or_default())?;
-        }
-        Ok(())
-    }
-
-    /// Tries until the receiver has taken a batch, with longer and longer pauses.
-    fn post(&self, batch: &[u8]) -> io::Result<()> {
-        let mut pause = BACKOFF.0;
-        loop {
-            let mut request = self.agent.post(self.settings.url.expose()).content_type("application/x-ndjson");
-            if let Some(token) = &self.settings.token {
-                request = request.header("Authorization", format!("Bearer {}", token.expose()));
-            }
-            let failure = match request.send(batch) {
-                Ok(response) if response.status().is_success() => {
-                    let _ = response.into_body().read_to_vec();
-                    return Ok(());
-                }
-                Ok(response) => format!("it answered {}", response.status()),
-                Err(error) => crate::net::http_failure(&error),
-            };
-            tracing::warn!("the webhook of the consumer {} is tried again in {pause:?}: {failure}", self.consumer);
-            let deadline = Instant::now() + pause;
-            while Instant::now() < deadline {
-                if (self.interrupt)() {
-                    return Err(io::Error::other(format!("its webhook had not taken a batch yet: {failure}")));
-                }
-                std::thread::sleep(BACKOFF.0);
-            }
-            pause = BACKOFF.1.min(2 * pause);
-        }
     }
 }

@@ -17,7 +17,7 @@ use crate::recovery::{Export, Snapshot};
 use crate::wire::copy_text;
 
 /// What is to be sent whole.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, schemars::JsonSchema)]
 pub struct Request {
     pub database: String,
     /// A table must match both lists, of which an empty one matches all.

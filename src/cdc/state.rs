@@ -30,6 +30,9 @@ pub struct State {
     /// It has yet to begin with a snapshot of all that it wants.
     pub needs_all: bool,
     pub pending: Pending,
+    /// Where the journal ended when an admin last asked for everything. A gap before that is passed over.
+    pub beyond_gap: Option<(Index, Heads)>,
+
     /// It may have been given rows, which a snapshot must take back first.
     pub has_begun: bool,
     /// A manager has the work, as of the last manager record up to `index`.

@@ -14,7 +14,7 @@ use super::live::Live;
 use super::snapshot::{OnLead, Request, Taken};
 use super::{Result, event, service, worker};
 use crate::cluster::{Cluster, CommandError};
-use crate::journal::record::Heads;
+
 use crate::journal::{self, Place};
 use crate::position::{Index, Position};
 
@@ -161,11 +161,9 @@ pub(crate) async fn changes(
     };
     let last = if follows { Index::MAX } else { cluster.commits.flushed() };
     let filter = Filter { databases: database.into_iter().collect(), tables, ..Filter::default() };
-    let (mut live, mut heads) = (Live::new(cluster, Handle::current()), Heads::new());
-    if let (Start::After(position), [database]) = (start, filter.databases.as_slice()) {
-        heads.insert(database.clone(), position);
-    }
+    let mut live = Live::new(cluster, Handle::current());
     spawn(move |out| {
+        let mut heads = journal::heads_after(&folder, index)?.1;
         taken.map_or(Ok(()), |taken| taken.write(out))?;
         while index < last && !out.get_ref().0.is_closed() {
             out.flush()?;

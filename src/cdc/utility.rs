@@ -27,7 +27,6 @@ const FOLLOW_INTERVAL: Duration = Duration::from_millis(50);
 
 /// The running proxy, as the utility reaches it.
 pub(crate) trait Proxy {
-    fn databases(&self) -> Result<Vec<String>>;
     /// The index that a snapshot stands at, and its events.
     fn snapshot(&self, request: &Request) -> Result<(Index, Box<dyn Read>)>;
 }
@@ -130,8 +129,9 @@ impl Surroundings for Files<'_> {
         Ok(records.into_iter().map(Arc::new).collect())
     }
 
-    fn databases(&self) -> Result<Vec<String>> {
-        self.proxy.databases()
+    fn databases(&self) -> Result<(Vec<String>, Index)> {
+        let (index, heads) = journal::heads_after(self.journal, Index::MAX)?;
+        Ok((heads.into_keys().collect(), index))
     }
 
     fn snapshot(&self, request: Request) -> Result<Box<dyn Taken>> {

@@ -5,15 +5,15 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, anyhow, ensure};
 
 use super::filter::Filter;
 use super::snapshot::{Request, Taken};
 use super::state::{Folder, Resend, State};
 use super::{Manager, Record, Result};
 use crate::journal;
-use crate::journal::record::{self, Heads};
-use crate::position::Index;
+use crate::journal::record::{self, DatabaseChange, Heads, Verb};
+use crate::position::{Index, Lsn};
 
 const COMMIT_INTERVAL: Duration = Duration::from_millis(500);
 const SNAPSHOT_RETRY_PAUSE: Duration = Duration::from_millis(500);
@@ -22,7 +22,8 @@ const SNAPSHOT_RETRY_PAUSE: Duration = Duration::from_millis(500);
 pub trait Surroundings {
     /// The durable records after `index`. It waits briefly if there are none.
     fn read(&mut self, index: Index) -> Result<Vec<Arc<record::Record>>, journal::Error>;
-    fn databases(&self) -> Result<Vec<String>>;
+    /// The databases as of the record with this index.
+    fn databases(&self) -> Result<(Vec<String>, Index)>;
     fn snapshot(&self, request: Request) -> Result<Box<dyn Taken>>;
     /// Is told of each state that has been stored.
     fn committed(&self, _state: &State) -> Result {
@@ -77,6 +78,10 @@ impl std::io::Write for Relay<'_> {
 impl Worker<'_> {
     /// Works until its surroundings want it to yield, and commits then.
     pub fn run(&mut self) -> Result {
+        ensure!(
+            self.state.journal == journal::id(self.journal)?,
+            "it was following another journal: delete its folder under consumers in the data folder, and restart the proxy"
+        );
         self.manager.resume(self.state.mark.as_deref())?;
         self.take_requests()?;
         self.commit()?;
@@ -104,15 +109,19 @@ impl Worker<'_> {
         self.surroundings.committed(&self.state)
     }
 
-    fn gap(&self, why: String) -> anyhow::Error {
-        Gap { consumer: self.name.into(), why }.into()
+    /// Fails, unless an admin has since asked for everything to be sent again.
+    fn gap(&mut self, why: String) -> Result<bool> {
+        let beyond = self.state.beyond_gap.take().filter(|(index, _)| *index > self.state.index);
+        (self.state.index, self.state.heads) = beyond.ok_or(Gap { consumer: self.name.into(), why })?;
+        self.state.needs_all = true;
+        Ok(true)
     }
 
     /// Delivers the next records, up to the one at `last`. Says whether there was a commit among them.
     fn deliver(&mut self, last: Index) -> Result<bool> {
         let mut records = match self.surroundings.read(self.state.index) {
             Err(journal::Error::Trimmed(_)) => {
-                return Err(self.gap("it fell further behind than journal.max_size holds".into()));
+                return self.gap("it fell further behind than journal.max_size holds".into());
             }
             records => records?,
         };
@@ -122,15 +131,16 @@ impl Worker<'_> {
         records.retain(|record| record.is_commit());
         for record in &records {
             if !continues(&mut heads, record) && self.filter.wants_database(&record.database) {
-                return Err(self.gap(format!(
+                return self.gap(format!(
                     "the history of \"{}\" goes on from {}, where it has not been",
                     record.database, record.previous
-                )));
+                ));
             }
         }
 
+        records.iter().for_each(|record| self.follow_renames(record));
         self.filter.pending.clone_from(&self.state.pending);
-        let wanted = records.iter().filter(|record| self.filter.wants_database(&record.database));
+        let wanted = records.iter().filter(|record| self.filter.wants(record));
         let wanted: Vec<_> =
             wanted.map(|record| Record { record, journal: self.journal, filter: &self.filter }).collect();
         match is_missed {
@@ -144,13 +154,31 @@ impl Worker<'_> {
         Ok(!records.is_empty())
     }
 
+    /// Keeps what is due to be sent whole due under its new name.
+    fn follow_renames(&mut self, record: &record::Record) {
+        let pending = &mut self.state.pending;
+        if record
+            .operations
+            .iter()
+            .flat_map(|operation| &operation.entries)
+            .any(|entry| entry.operation == Verb::Rename)
+        {
+            pending.get_mut(&record.database).into_iter().for_each(Vec::clear);
+        }
+        for change in record.database_changes() {
+            if let DatabaseChange::Rename { from, to } = change
+                && (pending.remove(from).is_some() || !self.filter.wants_database(from))
+                && self.filter.wants_database(to)
+            {
+                pending.insert(to.clone(), Vec::new());
+            }
+        }
+    }
+
     fn take_requests(&mut self) -> Result {
         for (file, Resend { database, tables, after }) in self.folder.requests()? {
             match database {
-                None if after.0 > self.state.index => {
-                    ((self.state.index, self.state.heads), self.state.needs_all) = (after, true)
-                }
-                None => self.state.needs_all = true,
+                None => (self.state.beyond_gap, self.state.needs_all) = (Some(after), true),
                 Some(database) => {
                     let pending = self.state.pending.entry(database).or_insert_with(|| tables.clone());
                     *pending = if pending.is_empty() || tables.is_empty() {
@@ -183,7 +211,8 @@ impl Worker<'_> {
     /// `failure` gets an error that is not the snapshot's own.
     fn try_snapshot(&mut self, failure: &mut Option<anyhow::Error>) -> Result {
         let mut vital = |outcome: Result| outcome.map_err(|error| anyhow!("{:#}", failure.insert(error)));
-        let existing = self.surroundings.databases()?;
+        let (existing, last) = self.surroundings.databases()?;
+        ensure!(!existing.is_empty(), "the cluster has not started yet");
         if std::mem::take(&mut self.state.needs_all) {
             self.state.pending = existing
                 .iter()
@@ -191,16 +220,22 @@ impl Worker<'_> {
                 .map(|name| (name.clone(), Vec::new()))
                 .collect();
         }
+        if self.state.pending.keys().any(|database| !existing.contains(database)) && self.state.index < last {
+            // The records up to there say whether it was renamed.
+            return vital(self.deliver(last).map(drop));
+        }
         self.state.pending.retain(|database, _| existing.contains(database));
         let Some((database, tables)) = self.state.pending.first_key_value() else { return vital(self.commit()) };
         let (database, resets) = (database.clone(), self.state.has_begun);
         let request =
             Request { database: database.clone(), tables: [self.filter.tables.clone(), tables.clone()], resets };
         vital(self.commit())?;
-        let snapshot = self.surroundings.snapshot(request)?;
+        let (due, snapshot) = (self.state.pending.clone(), self.surroundings.snapshot(request)?);
+        ensure!(snapshot.index() >= self.state.index, "the lead does not show its latest commit yet");
+
         while self.state.index < snapshot.index() {
             vital(self.deliver(snapshot.index()).map(drop))?;
-            if self.surroundings.must_yield() {
+            if self.surroundings.must_yield() || self.state.needs_all || self.state.pending != due {
                 return Ok(());
             }
         }
@@ -217,8 +252,10 @@ impl Worker<'_> {
 }
 
 /// Moves the heads past a record, and says whether it follows from where they stood.
+/// With no head, only a history's very beginning does.
 pub fn continues(heads: &mut Heads, record: &record::Record) -> bool {
-    let continues = *heads.entry(record.database.clone()).or_insert(record.previous) == record.previous;
+    let head = heads.insert(record.database.clone(), record.previous);
+    let continues = head.map_or(record.previous.lsn == Lsn(0), |head| head == record.previous);
     record.advance(heads);
     continues
 }

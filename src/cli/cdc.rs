@@ -1,15 +1,15 @@
 //! The commands for changes and their consumers.
 
-use std::io::{Read, Write};
+use std::io::Read;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use anyhow::Context;
 use serde_json::{Value, json};
 
-use super::remote::{cell, encoded, table};
+use super::output::{Output, cell, table};
 use crate::admin::INDEX_HEADER;
-use crate::admin::client::Client;
+use crate::admin::client::{Client, encoded};
 use crate::cdc::utility::{self, Proxy};
 use crate::cdc::{SnapshotRequest, Status};
 use crate::config::Config;
@@ -31,7 +31,7 @@ pub enum Command {
     Run { consumer: String },
     /// Give a consumer's work back to its manager in the proxy
     HandBack { consumer: String },
-    /// Have tables sent whole again. With none named, the consumer skips to a new snapshot of everything
+    /// Have tables sent whole again. With none named that is everything, which also gets over a gap
     Resend {
         consumer: String,
         #[command(flatten)]
@@ -62,10 +62,6 @@ impl Scope {
 }
 
 impl Proxy for Client {
-    fn databases(&self) -> anyhow::Result<Vec<String>> {
-        self.get("/v1/databases", &[])
-    }
-
     fn snapshot(&self, request: &SnapshotRequest) -> anyhow::Result<(u64, Box<dyn Read>)> {
         let response = self.open("POST", "/v1/snapshots", &json!(request))?;
         let index = response.headers().get(INDEX_HEADER).and_then(|index| index.to_str().ok()?.parse().ok());
@@ -83,22 +79,29 @@ pub fn describe(consumers: &[Status]) -> String {
     table(["consumer", "worker", "position", "behind", "note"], consumers.iter().map(row))
 }
 
-pub fn run(config: &Config, client: &Client, command: Option<Command>, as_json: bool) -> anyhow::Result<()> {
-    let act =
-        |consumer: &str, action: &str| client.call("POST", &format!("/v1/consumers/{}/{action}", encoded(consumer)));
-    let text = match command {
-        None if as_json => client.get::<Value>("/v1/consumers", &[])?.to_string(),
-        None => describe(&client.get::<Vec<Status>>("/v1/consumers", &[])?),
+pub fn run(
+    config: impl FnOnce() -> anyhow::Result<Config>,
+    client: &Client,
+    command: Option<Command>,
+    output: Output,
+) -> anyhow::Result<()> {
+    let act = |consumer: &str, action: &str, result: &str| {
+        output.show(
+            &client.call("POST", &format!("/v1/consumers/{}/{action}", encoded(consumer)))?,
+            format!("{result} {consumer}"),
+        )
+    };
+    match command {
+        None => {
+            client.get::<Vec<Status>>("/v1/consumers", &[]).and_then(|all| output.show(&json!(all), describe(&all)))
+        }
         Some(Command::Tail { scope, from, no_follow }) => {
             let response = client.open(
                 "GET",
                 &format!("/v1/changes?{}from={}&follow={}", scope.query(), encoded(&from), !no_follow),
                 &Value::Null,
             )?;
-            return utility::copy_events(
-                response.into_body().into_reader(),
-                &mut std::io::BufWriter::new(std::io::stdout()),
-            );
+            utility::copy_events(response.into_body().into_reader(), &mut std::io::BufWriter::new(std::io::stdout()))
         }
         Some(Command::Run { consumer }) => {
             let is_stopping = Arc::new(AtomicBool::new(false));
@@ -106,14 +109,11 @@ pub fn run(config: &Config, client: &Client, command: Option<Command>, as_json: 
                 signal_hook::flag::register_conditional_shutdown(signal, 1, is_stopping.clone())?;
                 signal_hook::flag::register(signal, is_stopping.clone())?;
             }
-            return utility::run(config, &consumer, client, is_stopping);
+            utility::run(&config()?, &consumer, client, is_stopping)
         }
-        Some(Command::HandBack { consumer }) => {
-            act(&consumer, "hand-back").map(|_| format!("the proxy delivers for {consumer}"))?
-        }
+        Some(Command::HandBack { consumer }) => act(&consumer, "hand-back", "the proxy delivers for"),
         Some(Command::Resend { consumer, scope }) => {
-            act(&consumer, &format!("resend?{}", scope.query())).map(|_| format!("a snapshot is due for {consumer}"))?
+            act(&consumer, &format!("resend?{}", scope.query()), "a snapshot is due for")
         }
-    };
-    Ok(writeln!(std::io::stdout(), "{text}")?)
+    }
 }

@@ -33,12 +33,13 @@ pub fn run(extensions: super::Extensions) -> anyhow::Result<()> {
     std::fs::write(&file, sandbox.configuration(port(6432)?, port(6480)?, &nodes, ""))?;
     let (program, pg_ctl, folder) = (std::env::current_exe()?, programs.join("pg_ctl"), servers[0].folder.clone());
     let as_owner = sandbox.owner().map_or(String::new(), |owner| format!("runuser -u {owner} -- "));
-    super::serve::run(Config::load(&file)?, extensions, move |config| {
+    super::serve::run(Config::load(&file)?, extensions, super::Hangup::Stops, move |config| {
         println!(
             "\nLockstep is ready. Connect with:\n\n  psql postgres://postgres:{password}@{}/postgres\n",
             config.listen
         );
         println!("See the nodes:    {} status --config {}", program.display(), file.display());
+        println!("Watch them:       http://{}/#token={password}", config.admin.listen);
         println!("Stop the lead:    {as_owner}{} stop -D {}", pg_ctl.display(), folder.display());
         println!("\nCtrl-C stops everything and deletes the data.\n");
     })

@@ -2,8 +2,8 @@
 
 use serde_json::{Value, json};
 
-use super::remote::{cell, encoded, table};
-use crate::admin::client::Client;
+use super::output::{Output, cell};
+use crate::admin::client::{Client, encoded};
 use crate::ids::{Key, Listing, Period};
 
 #[derive(clap::Subcommand)]
@@ -30,22 +30,20 @@ pub enum Command {
     },
 }
 
-pub fn run(client: &Client, command: Option<Command>, as_json: bool) -> anyhow::Result<String> {
+pub fn run(client: &Client, command: Option<Command>, output: Output) -> anyhow::Result<()> {
     let path = |namespace: &str, name: &str| anyhow::Ok(Key::new(namespace, name)?.parts().map(encoded).join("/"));
     match command {
-        None if as_json => Ok(client.get::<Value>("/v1/ids", &[])?.to_string()),
-        None => {
-            let columns = ["namespace", "name", "last_max_id", "mark", "step", "period", "refused"];
-            let counters: Vec<Value> = client.get("/v1/ids", &[])?;
-            Ok(table(columns, counters.iter().map(|counter| columns.map(|column| cell(&counter[column])))))
-        }
+        None => output.list(
+            &client.call("GET", "/v1/ids")?,
+            ["namespace", "name", "last_max_id", "mark", "step", "period", "refused"],
+        ),
         Some(Command::Create { namespace, name, offset, step, period }) => {
             let period = period.map(|period| format!("&period={period}")).unwrap_or_default();
             client.call(
                 "POST",
                 &format!("/segments/distributor/{}?offset={offset}&step={step}{period}", path(&namespace, &name)?),
             )?;
-            Ok(format!("the counter {} is there", cell(&json!(format!("{namespace}/{name}")))))
+            output.show(&json!({}), format!("the counter {} is there", cell(&json!(format!("{namespace}/{name}")))))
         }
         Some(Command::Repair { namespace, name }) => {
             let is_behind = |counter: &Listing| counter.refused || counter.last_max_id.unwrap_or(0) < counter.mark;
@@ -60,10 +58,17 @@ pub fn run(client: &Client, command: Option<Command>, as_json: bool) -> anyhow::
             };
             let repair = |(namespace, name): (String, String)| {
                 let answer = client.call("POST", &format!("/v1/ids/{}/repair", path(&namespace, &name)?))?;
-                anyhow::Ok(format!("{namespace}/{name} goes on after {}", answer["last_max_id"]))
+                anyhow::Ok(json!({ "namespace": namespace, "name": name, "last_max_id": answer["last_max_id"] }))
             };
-            let lines = names.into_iter().map(repair).collect::<anyhow::Result<Vec<_>>>()?;
-            Ok(if lines.is_empty() { "no counter needs repair".into() } else { lines.join("\n") })
+            let repaired = names.into_iter().map(repair).collect::<anyhow::Result<Vec<_>>>()?;
+            let line = |one: &Value| {
+                format!("{}/{} goes on after {}", cell(&one["namespace"]), cell(&one["name"]), one["last_max_id"])
+            };
+            let lines: Vec<_> = repaired.iter().map(line).collect();
+            output.show(
+                &repaired.into(),
+                if lines.is_empty() { "no counter needs repair".into() } else { lines.join("\n") },
+            )
         }
     }
 }

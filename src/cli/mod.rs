@@ -3,20 +3,25 @@
 mod cdc;
 mod demo;
 mod ids;
+mod init;
 mod nodes;
+mod output;
 mod recover;
 mod remote;
 mod serve;
 
 use std::collections::BTreeMap;
-use std::io::IsTerminal;
-use std::num::NonZeroU16;
+use std::io::{IsTerminal, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use anyhow::Context;
+use clap::{CommandFactory, Parser, Subcommand};
+use output::{Output, Unwell};
+use serve::Hangup;
 use tracing_subscriber::EnvFilter;
 
+use crate::admin::client::{Client, Unreachable};
 use crate::cdc::Manager;
 use crate::config::Config;
 use crate::recovery::Catalogue;
@@ -31,17 +36,38 @@ pub struct Extensions {
 }
 
 #[derive(Parser)]
-#[command(version, about)]
+#[command(
+    version,
+    about,
+    after_help = "Exit codes: 0 done, 1 failed, 2 wrong usage, 3 the cluster needs attention, 4 no proxy answers"
+)]
 struct Arguments {
     /// The configuration file
     #[arg(long, short, global = true, env = "LOCKSTEP_CONFIG", default_value = "lockstep.toml", value_name = "FILE")]
     config: PathBuf,
+    /// Call this admin port, with the token in LOCKSTEP_TOKEN, and read no configuration
+    #[arg(long, global = true, env = "LOCKSTEP_ADMIN", value_name = "URL")]
+    admin: Option<String>,
+    /// Print the proxy's answer as JSON
+    #[arg(long, global = true)]
+    json: bool,
+    /// How the log is written to standard error
+    #[arg(long, global = true, env = "LOCKSTEP_LOG_FORMAT", default_value = "text", value_name = "FORMAT")]
+    log_format: LogFormat,
     #[command(subcommand)]
     command: Command,
 }
 
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum LogFormat {
+    Text,
+    Json,
+}
+
 #[derive(Subcommand)]
 enum Command {
+    /// Write a configuration for these servers
+    Init(init::Arguments),
     /// Run the proxy
     Serve,
     /// Run the proxy over three throwaway PostgreSQL servers, until Ctrl-C
@@ -54,104 +80,9 @@ enum Command {
         nodes: Vec<String>,
     },
     #[command(flatten)]
-    Remote(Remote),
-}
-
-/// The commands that a running proxy carries out.
-#[derive(Subcommand)]
-enum Remote {
-    /// Show the state of each node
-    Status {
-        /// Print JSON
-        #[arg(long)]
-        json: bool,
-    },
-    /// Bring a node back into service, and mend it if need be
-    Activate {
-        node: String,
-        #[command(flatten)]
-        how: recover::How,
-        /// Say what would change, and change nothing
-        #[arg(long)]
-        dry_run: bool,
-    },
-    /// Compare the rows and schemas of the active nodes. It fails if they differ
-    Verify {
-        /// Print JSON
-        #[arg(long)]
-        json: bool,
-    },
-    /// Show the change consumers, follow changes, or deliver them
-    Cdc {
-        #[command(subcommand)]
-        command: Option<cdc::Command>,
-        /// Print JSON
-        #[arg(long)]
-        json: bool,
-    },
-    /// List, create and repair ID counters
-    Ids {
-        #[command(subcommand)]
-        command: Option<ids::Command>,
-        /// Print JSON
-        #[arg(long)]
-        json: bool,
-    },
-    /// Take an image of all databases, for rollback and restore
-    Image,
-    /// Rebuild an empty server as the cluster was at some moment
-    Restore {
-        /// A time with its zone, or a position
-        #[arg(long, value_name = "TIME|POSITION")]
-        until: String,
-        host: String,
-        #[arg(default_value = "5432")]
-        port: NonZeroU16,
-    },
-    /// Take a node out of service, until it is activated
-    Deactivate {
-        node: String,
-        /// Even if writes then stop
-        #[arg(long)]
-        force: bool,
-    },
-    /// Make a node the lead
-    Promote {
-        node: String,
-        /// Even if it lacks commits, which are then lost
-        #[arg(long)]
-        force: bool,
-    },
-    /// Add a node that is empty, identical to the lead, or a base backup of a member
-    Add {
-        node: String,
-        host: String,
-        #[arg(default_value = "5432")]
-        port: NonZeroU16,
-        #[command(flatten)]
-        how: recover::How,
-    },
-    /// Take a node out of the cluster
-    Remove {
-        node: String,
-        /// Even if writes then stop
-        #[arg(long)]
-        force: bool,
-    },
-    /// List a database's name entries: its creates, renames, truncates, removes and other changes
-    Names {
-        #[arg(long, short, default_value = "postgres")]
-        database: String,
-        /// Read this node's log, and not the lead's
-        #[arg(long)]
-        node: Option<String>,
-        /// Say whether this node's log is the same
-        #[arg(long, value_name = "NODE", conflicts_with = "json")]
-        compare: Option<String>,
-        /// Dump the entries whole, as JSON Lines
-        #[arg(long)]
-        json: bool,
-    },
+    Remote(remote::Command),
+    /// Print a script that completes these commands in a shell
+    Completions { shell: clap_complete::Shell },
 }
 
 /// Runs the command that the process was started with.
@@ -161,35 +92,48 @@ pub fn main() -> ExitCode {
 
 /// The same, for a program that adds to the proxy.
 pub fn main_with(extensions: Extensions) -> ExitCode {
-    let Arguments { config: file, command } = Arguments::parse();
+    let Arguments { config: file, admin, json, log_format, command } = Arguments::parse();
     let filter = EnvFilter::try_from_env("LOCKSTEP_LOG").unwrap_or_else(|_| EnvFilter::new("info"));
-    tracing_subscriber::fmt()
-        .with_env_filter(filter)
-        .with_target(false)
-        .with_ansi(std::io::stderr().is_terminal())
-        .with_writer(std::io::stderr)
-        .init();
+    let log = tracing_subscriber::fmt().with_env_filter(filter).with_target(false).with_writer(std::io::stderr);
+    match log_format {
+        LogFormat::Text => log.with_ansi(std::io::stderr().is_terminal()).init(),
+        LogFormat::Json => log.json().flatten_event(true).init(),
+    }
     let config = || anyhow::Ok(Config::load(&file)?);
+    let client = || match &admin {
+        Some(url) => Client::new(
+            url,
+            &std::env::var("LOCKSTEP_TOKEN").ok().context("put the admin token in LOCKSTEP_TOKEN")?,
+            None,
+        ),
+        None => Client::of(&config()?.admin),
+    };
     let outcome = match command {
-        Command::Serve => config().and_then(|config| serve::run(config, extensions, |_| {})),
+        Command::Init(arguments) => init::run(&file, arguments),
+        Command::Serve => config().and_then(|config| serve::run(config, extensions, Hangup::Reloads, |_| {})),
         Command::Demo => demo::run(extensions),
         Command::Check => config().and_then(|config| nodes::check(&config)),
         Command::Uninstall { nodes } => config().and_then(|config| nodes::uninstall(&config, &nodes)),
-        Command::Remote(command) => config().and_then(|config| remote::run(&config, command)),
+        Command::Remote(command) => {
+            client().and_then(|client| remote::run(&client, command, Output { is_json: json }, config))
+        }
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "lockstep", &mut script);
+            std::io::stdout().write_all(&script).map_err(Into::into)
+        }
     };
-    match outcome {
-        Ok(()) => ExitCode::SUCCESS,
-        // Whoever was reading the output has all that they wanted.
-        Err(error)
-            if error
-                .downcast_ref::<std::io::Error>()
-                .is_some_and(|error| error.kind() == std::io::ErrorKind::BrokenPipe) =>
-        {
-            ExitCode::SUCCESS
-        }
-        Err(error) => {
-            eprintln!("lockstep: {error:#}");
-            ExitCode::FAILURE
-        }
+    let Err(error) = outcome else { return ExitCode::SUCCESS };
+    // Whoever was reading the output has all that they wanted.
+    if error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == std::io::ErrorKind::BrokenPipe) {
+        return ExitCode::SUCCESS;
     }
+    eprintln!("lockstep: {error:#}");
+    ExitCode::from(if error.is::<Unwell>() {
+        3
+    } else if error.is::<Unreachable>() {
+        4
+    } else {
+        1
+    })
 }

@@ -1,14 +1,13 @@
 //! The commands that mend and compare nodes, with their progress and their reports.
 
-use std::io::Write;
 use std::time::Duration;
 
 use anyhow::ensure;
 use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::{Value, json};
 
-use super::remote::{cell, encoded, table};
-use crate::admin::client::Client;
+use super::output::{Output, Unwell, cell, table};
+use crate::admin::client::{Client, encoded};
 use crate::cluster::{NodeStatus, Verdict};
 use crate::recovery::Report;
 
@@ -25,7 +24,14 @@ pub struct How {
 }
 
 /// Calls `path`, which ends where a parameter can follow, and shows the node's progress meanwhile.
-pub fn activate(client: &Client, node: &str, path: &str, how: &How, body: &Value) -> anyhow::Result<String> {
+pub fn activate(
+    client: &Client,
+    node: &str,
+    path: &str,
+    how: &How,
+    body: &Value,
+    output: Output,
+) -> anyhow::Result<()> {
     let bar = ProgressBar::no_length()
         .with_style(ProgressStyle::with_template("{spinner} {msg} {wide_bar} {pos}/{len} tables, {elapsed}")?);
 
@@ -52,7 +58,8 @@ pub fn activate(client: &Client, node: &str, path: &str, how: &How, body: &Value
         call.join().expect("the call does not panic")
     });
     bar.finish_and_clear();
-    Ok(describe(node, serde_json::from_value(answer?)?))
+    let answer = answer?;
+    output.show(&answer, describe(node, serde_json::from_value(answer.clone())?))
 }
 
 fn describe(node: &str, report: Report) -> String {
@@ -75,11 +82,10 @@ fn describe(node: &str, report: Report) -> String {
     lines.join("\n")
 }
 
-pub fn verify(client: &Client, as_json: bool) -> anyhow::Result<()> {
+pub fn verify(client: &Client, output: Output) -> anyhow::Result<()> {
     let answer = client.post("/v1/verify", &Value::Null)?;
     let Verdict { identical, nodes, differences } = serde_json::from_value(answer.clone())?;
     let text = match identical {
-        _ if as_json => answer.to_string(),
         true if nodes.is_empty() => "no follower is active, so there is nothing to compare".into(),
         true => format!("identical to the lead: {}", nodes.join(", ")),
         false => {
@@ -92,7 +98,10 @@ pub fn verify(client: &Client, as_json: bool) -> anyhow::Result<()> {
             table(["node", "database", "what", "rows", "keys"], rows)
         }
     };
-    writeln!(std::io::stdout(), "{text}")?;
-    ensure!(identical, "the nodes differ. \"lockstep activate NODE --strategy differential\" makes one like the lead");
+    output.show(&answer, text)?;
+    ensure!(
+        identical,
+        Unwell("the nodes differ. \"lockstep activate NODE --strategy differential\" makes one like the lead")
+    );
     Ok(())
 }

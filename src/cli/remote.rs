@@ -1,96 +1,224 @@
 //! The commands that a running proxy carries out, through its admin port.
 
-use std::io::Write;
+use std::num::NonZeroU16;
 
 use anyhow::{bail, ensure};
-use comfy_table::{Table, presets};
+use clap::Subcommand;
 use serde_json::{Value, json};
 
-use super::{Remote, cdc, ids, recover};
-use crate::admin::client::Client;
+use super::output::{Output, Unwell, cell, table};
+use super::{cdc, ids, recover};
+use crate::admin::Problem;
+use crate::admin::client::{Client, encoded};
 use crate::cluster::NodeStatus;
-use crate::config::{self, Config};
-use crate::ids::Listing;
+use crate::config::Config;
 
-pub fn run(config: &Config, command: Remote) -> anyhow::Result<()> {
-    let client = Client::new(&config.admin);
-    let path = |node: &str| {
-        ensure!(config::Node::is_name(node), "there is no node {node:?}");
-        Ok(format!("/v1/nodes/{node}"))
+#[derive(Subcommand)]
+pub enum Command {
+    /// Show the state of each node, and what is wrong. It exits with 3 if anything is
+    Status,
+    /// Exit with 0 if the proxy takes writes
+    Health,
+    /// List the cluster's recent events
+    Events {
+        /// How many
+        #[arg(long, short = 'n', default_value = "30")]
+        last: u32,
+    },
+    /// List the clients
+    Clients,
+    /// List the pools of connections
+    Pools,
+    /// Show how far the syncing nodes have come
+    Syncs,
+    /// Stop a node's sync, and leave it inactive
+    Cancel { node: String },
+    /// Set a node's share of the reads
+    Weight { node: String, weight: u16 },
+    /// Hold new transactions back, and wait for the open ones
+    Pause,
+    /// End a pause
+    Resume,
+    /// Read the configuration again
+    Reload,
+    /// Bring a node back into service, and mend it if need be
+    Activate {
+        node: String,
+        #[command(flatten)]
+        how: recover::How,
+        /// Say what would change, and change nothing
+        #[arg(long)]
+        dry_run: bool,
+    },
+    /// Compare the rows and schemas of the active nodes. It exits with 3 if they differ
+    Verify,
+    /// Show the change consumers, follow changes, or deliver them
+    Cdc {
+        #[command(subcommand)]
+        command: Option<cdc::Command>,
+    },
+    /// List, create and repair ID counters
+    Ids {
+        #[command(subcommand)]
+        command: Option<ids::Command>,
+    },
+    /// Take an image of all databases, for rollback and restore
+    Image,
+    /// Rebuild an empty server as the cluster was at some moment
+    Restore {
+        /// A time with its zone, or a position
+        #[arg(long, value_name = "TIME|POSITION")]
+        until: String,
+        host: String,
+        #[arg(default_value = "5432")]
+        port: NonZeroU16,
+    },
+    /// Take a node out of service, until it is activated
+    Deactivate {
+        node: String,
+        /// Even if writes then stop
+        #[arg(long)]
+        force: bool,
+    },
+    /// Make a node the lead
+    Promote {
+        node: String,
+        /// Even if it lacks commits, which are then lost
+        #[arg(long)]
+        force: bool,
+    },
+    /// Add a node that is empty, identical to the lead, or a base backup of a member
+    Add {
+        node: String,
+        host: String,
+        #[arg(default_value = "5432")]
+        port: NonZeroU16,
+        #[command(flatten)]
+        how: recover::How,
+    },
+    /// Take a node out of the cluster
+    Remove {
+        node: String,
+        /// Even if writes then stop
+        #[arg(long)]
+        force: bool,
+    },
+    /// List a database's name entries: its creates, renames, truncates, removes and other changes
+    Names {
+        #[arg(long, short, default_value = "postgres")]
+        database: String,
+        /// Read this node's log, and not the lead's
+        #[arg(long)]
+        node: Option<String>,
+        /// Say whether this node's log is the same
+        #[arg(long, value_name = "NODE")]
+        compare: Option<String>,
+    },
+}
+
+/// `config` is for the one command that reads the data folder.
+pub fn run(
+    client: &Client,
+    command: Command,
+    output: Output,
+    config: impl FnOnce() -> anyhow::Result<Config>,
+) -> anyhow::Result<()> {
+    let (get, post) = (|path: &str| client.call("GET", path), |path: &str| client.call("POST", path));
+    let path = |node: &str| format!("/v1/nodes/{}", encoded(node));
+    let act = |node: &str, action: &str, result: &str| {
+        output.show(&post(&format!("{}/{action}", path(node)))?, format!("{node} {result}"))
     };
-    let act = |node: &str, action: &str| client.post(&format!("{}/{action}", path(node)?), &Value::Null);
-    let text = match command {
-        Remote::Status { json: true } => client.get::<Value>("/v1/nodes", &[])?.to_string(),
-        Remote::Status { json: false } => {
-            let refused = client
-                .get::<Vec<Listing>>("/v1/ids", &[])
-                .unwrap_or_default()
-                .into_iter()
-                .filter(|counter| counter.refused);
-            let warn = |Listing { namespace, name, .. }| {
-                format!("\n\nThe ID counter {namespace}/{name} was rolled back: run \"lockstep ids repair\"")
-            };
-            let consumers: Vec<_> = client.get("/v1/consumers", &[])?;
-            let consumers =
-                if consumers.is_empty() { String::new() } else { format!("\n\n{}", cdc::describe(&consumers)) };
-            status(client.get("/v1/nodes", &[])?) + &consumers + &refused.map(warn).collect::<String>()
+    match command {
+        Command::Status => status(client, output),
+        Command::Health => match client.is_healthy()? {
+            true => output.show(&json!({ "writable": true }), "the proxy takes writes"),
+            false => bail!(Unwell("the proxy takes no writes: run \"lockstep status\"")),
+        },
+        Command::Events { last } => output.list(&get(&format!("/v1/events?last={last}"))?, ["time", "message"]),
+        Command::Clients => output.list(
+            &get("/v1/clients")?,
+            ["user", "database", "application", "address", "since", "state", "node", "pid"],
+        ),
+        Command::Pools => output.list(&get("/v1/pools")?, ["database", "user", "node", "busy", "idle"]),
+        Command::Syncs => output.list(
+            &get("/v1/syncs")?,
+            ["node", "strategy", "component", "tables_done", "tables_total", "inserted", "updated", "deleted"],
+        ),
+        Command::Cancel { node } => act(&node, "cancel", "is inactive"),
+        Command::Weight { node, weight } => {
+            act(&node, &format!("weight?weight={weight}"), &format!("has the weight {weight}"))
         }
-        Remote::Activate { node, how, dry_run } => recover::activate(
-            &client,
+        Command::Pause => {
+            let answer = post("/v1/pause")?;
+            output.show(&answer, format!("paused, with {} transactions still open", answer["open_transactions"]))
+        }
+        Command::Resume => output.show(&post("/v1/resume")?, "resumed"),
+        Command::Reload => {
+            let answer = post("/v1/reload")?;
+            let left = answer["needs_restart"]
+                .as_array()
+                .into_iter()
+                .flatten()
+                .map(|name| format!("\n{} takes a restart", cell(name)));
+            output.show(&answer, format!("reloaded{}", left.collect::<String>()))
+        }
+        Command::Activate { node, how, dry_run } => recover::activate(
+            client,
             &node,
-            &format!("{}/activate?dry_run={dry_run}&", path(&node)?),
+            &format!("{}/activate?dry_run={dry_run}&", path(&node)),
             &how,
             &Value::Null,
-        )?,
-        Remote::Cdc { command, json } => return cdc::run(config, &client, command, json),
-        Remote::Ids { command, json } => ids::run(&client, command, json)?,
-        Remote::Verify { json } => return recover::verify(&client, json),
-        Remote::Image => format!("the image is in {}", cell(&client.post("/v1/images", &Value::Null)?["folder"])),
-        Remote::Restore { until, host, port } => {
-            let answer = client.post("/v1/restore", &json!({ "host": host, "port": port, "until": until }))?;
-            table(
-                ["database", "position"],
-                answer["positions"]
-                    .as_object()
-                    .into_iter()
-                    .flatten()
-                    .map(|(name, position)| [cell(&json!(name)), cell(position)]),
+            output,
+        ),
+        Command::Add { node, host, port, how } => {
+            let body = json!({ "name": node, "host": host, "port": (!host.contains("://")).then_some(port) });
+            recover::activate(client, &node, "/v1/nodes?", &how, &body, output)
+        }
+        Command::Deactivate { node, force } => act(&node, &format!("deactivate?force={force}"), "is inactive"),
+        Command::Promote { node, force } => {
+            let answer = post(&format!("{}/promote?force={force}", path(&node)))?;
+            output.show(
+                &answer,
+                answer["lost"]
+                    .as_str()
+                    .map_or(format!("{node} leads"), |loss| format!("{node} leads. That loses {loss}")),
             )
         }
-        Remote::Deactivate { node, force } => {
-            act(&node, &format!("deactivate?force={force}")).map(|_| format!("{node} is inactive"))?
+        Command::Remove { node, force } => output
+            .show(&client.call("DELETE", &format!("{}?force={force}", path(&node)))?, format!("{node} is removed")),
+        Command::Cdc { command } => cdc::run(config, client, command, output),
+        Command::Ids { command } => ids::run(client, command, output),
+        Command::Verify => recover::verify(client, output),
+        Command::Image => post("/v1/images")
+            .and_then(|answer| output.show(&answer, format!("the image is in {}", cell(&answer["folder"])))),
+        Command::Restore { until, host, port } => {
+            let answer = client.post("/v1/restore", &json!({ "host": host, "port": port, "until": until }))?;
+            let positions = answer["positions"].as_object().into_iter().flatten();
+            output.show(
+                &answer,
+                table(["database", "position"], positions.map(|(name, position)| [cell(&json!(name)), cell(position)])),
+            )
         }
-        Remote::Promote { node, force } => match &act(&node, &format!("promote?force={force}"))?["lost"] {
-            Value::String(loss) => format!("{node} leads. That loses {loss}"),
-            _ => format!("{node} leads"),
-        },
-        Remote::Add { node, host, port, how } => {
-            recover::activate(&client, &node, "/v1/nodes?", &how, &json!({ "name": node, "host": host, "port": port }))?
-        }
-        Remote::Remove { node, force } => {
-            client.call("DELETE", &format!("{}?force={force}", path(&node)?)).map(|_| format!("{node} is removed"))?
-        }
-        Remote::Names { database, node, compare, json } => {
+        Command::Names { database, node, compare } => {
             let log = |node: &Option<String>| {
                 let query: Vec<_> =
                     node.iter().map(|node| ("node", node.as_str())).chain([("database", database.as_str())]).collect();
                 client.get::<Vec<Value>>("/v1/names", &query)
             };
-            match (log(&node)?, compare.is_some(), json) {
-                (entries, true, _) => comparison(&entries, &log(&compare)?)?,
-                (entries, _, true) => entries.iter().map(Value::to_string).collect::<Vec<_>>().join("\n"),
-                (entries, ..) => {
-                    let columns = ["position", "operation", "kind", "name", "old_name", "role"];
-                    table(columns, entries.iter().map(|entry| columns.map(|column| cell(&entry[column]))))
+            match log(&node)? {
+                entries if compare.is_some() => {
+                    output.show(&json!({ "equal": true }), comparison(&entries, &log(&compare)?)?)
                 }
+                entries if output.is_json => entries.iter().try_for_each(|entry| output.show(entry, "")),
+                entries => output.list(&entries.into(), ["position", "operation", "kind", "name", "old_name", "role"]),
             }
         }
-    };
-    Ok(writeln!(std::io::stdout(), "{text}")?)
+    }
 }
 
-fn status(nodes: Vec<NodeStatus>) -> String {
-    let rows = nodes.into_iter().map(|node| {
+fn status(client: &Client, output: Output) -> anyhow::Result<()> {
+    let answer = client.call("GET", "/v1/nodes")?;
+    let rows = serde_json::from_value::<Vec<NodeStatus>>(answer.clone())?.into_iter().map(|node| {
         let state = match (node.lead, &node.progress) {
             (true, _) => format!("{}, lead", node.state),
             (_, Some(report)) => format!(
@@ -99,9 +227,23 @@ fn status(nodes: Vec<NodeStatus>) -> String {
             ),
             _ => node.state.to_string(),
         };
-        [node.name, format!("{}:{}", node.host, node.port), state, cell(&json!(node.behind)), cell(&json!(node.reason))]
+        [
+            node.name,
+            format!("{}:{}", node.host, node.port),
+            state,
+            cell(&json!(node.behind)),
+            node.load.to_string(),
+            node.weight.to_string(),
+        ]
     });
-    table(["node", "address", "state", "behind", "reason"], rows)
+    let mut parts = vec![table(["node", "address", "state", "behind", "load", "weight"], rows)];
+    let (consumers, problems): (Vec<_>, Vec<Problem>) =
+        (client.get("/v1/consumers", &[])?, client.get("/v1/problems", &[])?);
+    parts.extend((!consumers.is_empty()).then(|| cdc::describe(&consumers)));
+    parts.extend(problems.iter().map(|Problem { what, fix }| format!("! {}\n  {fix}", cell(&json!(what)))));
+    output.show(&answer, parts.join("\n\n"))?;
+    ensure!(problems.is_empty(), Unwell("the cluster needs attention"));
+    Ok(())
 }
 
 fn comparison(left: &[Value], right: &[Value]) -> anyhow::Result<String> {
@@ -110,28 +252,4 @@ fn comparison(left: &[Value], right: &[Value]) -> anyhow::Result<String> {
         None if left.len() != right.len() => bail!("one log has {} entries, and the other {}", left.len(), right.len()),
         None => Ok(format!("the logs are equal, with {} entries", left.len())),
     }
-}
-
-/// Text for a part of a URL.
-pub fn encoded(text: &str) -> String {
-    percent_encoding::utf8_percent_encode(text, percent_encoding::NON_ALPHANUMERIC).to_string()
-}
-
-/// A value for the terminal. Names come from users, so control characters are spelt out.
-pub fn cell(value: &Value) -> String {
-    match value {
-        Value::Null => String::new(),
-        Value::String(text) => text
-            .chars()
-            .map(|letter| if letter.is_control() { letter.escape_default().to_string() } else { letter.into() })
-            .collect(),
-        other => other.to_string(),
-    }
-}
-
-pub fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
-    let mut table = Table::new();
-    table.load_style(presets::NOTHING).set_header(header.map(str::to_uppercase)).add_rows(rows);
-    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
-    table.trim_fmt()
 }

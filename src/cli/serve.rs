@@ -4,24 +4,30 @@ use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Context;
-use axum::serve::ListenerExt;
-use tokio::net::TcpListener;
 use tokio::runtime::Builder;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::Extensions;
-use crate::admin;
+use crate::admin::{Exporter, Proxy};
 use crate::cdc::{self, Consumers};
 use crate::cluster::Cluster;
+use crate::cluster::history::Kind;
 use crate::config::Config;
 use crate::ids::Counters;
 use crate::session::Server;
+
+/// What SIGHUP does.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Hangup {
+    Reloads,
+    Stops,
+}
 
 /// `on_ready` is called once there is a lead.
 pub fn run(
     config: Config,
     extensions: Extensions,
+    hangup: Hangup,
     on_ready: impl FnOnce(&Config) + Send + 'static,
 ) -> anyhow::Result<()> {
     // A task that has panicked may have left a promise unkept. A restart keeps them all.
@@ -38,7 +44,7 @@ pub fn run(
     );
     let mut builder = if threads == 1 { Builder::new_current_thread() } else { Builder::new_multi_thread() };
     let runtime = builder.worker_threads(threads).enable_all().build()?;
-    let outcome = runtime.block_on(runtime.spawn(serve(config, extensions, on_ready)))?;
+    let outcome = runtime.block_on(runtime.spawn(serve(config, extensions, hangup, on_ready)))?;
     runtime.shutdown_timeout(Duration::from_secs(1));
     outcome
 }
@@ -46,37 +52,47 @@ pub fn run(
 async fn serve(
     config: Config,
     extensions: Extensions,
+    hangup: Hangup,
     on_ready: impl FnOnce(&Config) + Send + 'static,
 ) -> anyhow::Result<()> {
-    let (mut terminate, mut interrupt, mut hangup) =
+    let (mut terminate, mut interrupt, mut hangups) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?, signal(SignalKind::hangup())?);
+    // The other parts take their counters from its recorder.
+    let exporter = Exporter::install()?;
     let (cluster, running) = Cluster::open(config, extensions.recovery)?;
     let counters = Counters::open(cluster.clone())?;
-    let consumers = Consumers::start(&cluster, extensions.managers)?;
-    // It installs the recorder that the server takes its counters from.
-    let router = admin::router(cluster.clone(), counters.clone(), consumers.clone())?;
-    let server = Server::new(cluster.clone(), counters)?;
-    let listeners = server.listen()?;
-    let address = cluster.config.admin.listen;
-    let admin_port = TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?;
-    tokio::spawn(axum::serve(admin_port.tap_io(|stream| drop(crate::net::tune(stream))), router).into_future());
+    let proxy = Arc::new(Proxy {
+        server: Server::new(cluster.clone(), counters.clone())?,
+        counters,
+        consumers: Consumers::start(&cluster, extensions.managers)?,
+        cluster: cluster.clone(),
+        exporter,
+        tls: None.into(),
+    });
+    let accepting = proxy.server.accept(proxy.server.listen()?, proxy.start().await?);
+    cluster.history.record(Kind::Proxy, None, format!("Lockstep {} has started", env!("CARGO_PKG_VERSION")));
     let mut running = tokio::spawn(running);
     tokio::spawn(announce(cluster.clone(), on_ready));
+    let reloading = async {
+        while hangups.recv().await.is_some() && hangup == Hangup::Reloads {
+            let _ = proxy.reload().await;
+        }
+    };
 
     tokio::select! {
         error = &mut running => return Err(error?),
-        never = server.accept(listeners) => match never {},
+        never = accepting => match never {},
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
-        _ = hangup.recv() => {}
+        () = reloading => {}
     }
-    tracing::info!("stopping, once open transactions have finished");
+    cluster.history.record(Kind::Proxy, None, "stopping, once open transactions have finished".into());
     tokio::select! {
         () = cluster.drain() => {}
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
     }
-    tokio::join!(server.stop(), consumers.stop());
+    tokio::join!(proxy.server.stop(), proxy.consumers.stop());
     Ok(())
 }
 

@@ -117,11 +117,11 @@ async fn survey(
     cluster: &Cluster,
     own: &Members,
 ) -> anyhow::Result<(BTreeMap<String, Option<Members>>, BTreeMap<String, String>)> {
-    let patience = if own.cluster.is_empty() { cluster.config.timeouts.node } else { GLANCE };
+    let patience = if own.cluster.is_empty() { cluster.timeouts().node } else { GLANCE };
     let asks = own.nodes.iter().filter(|member| member.state != State::Inactive).map(async |member| {
         let ask = async {
             let mut home = health::within(patience, cluster.node(&member.address).connect(HOME)).await?;
-            health::within(cluster.config.timeouts.node, async {
+            health::within(cluster.timeouts().node, async {
                 Ok((slots::lock(&mut home).await?, store::fetch(&mut home).await?))
             })
             .await

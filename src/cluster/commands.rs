@@ -8,6 +8,7 @@ use tokio::sync::oneshot;
 
 use super::election::Request;
 use super::health;
+use super::history::Kind;
 use super::members::{Member, Members, Seal, Standing, State};
 use super::{Cluster, repairs};
 use crate::config;
@@ -32,7 +33,7 @@ pub enum CommandError {
 type Result<T, E = CommandError> = std::result::Result<T, E>;
 
 /// One node, as the admin port shows it.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, schemars::JsonSchema)]
 pub struct NodeStatus {
     pub name: String,
     pub host: String,
@@ -67,11 +68,15 @@ impl Cluster {
                 .attendance(member.name())
                 .map(|_| last.saturating_sub(self.commits.gate(|gate| gate.applied_by(member.name())))),
             reason: waiting.clone().or(member.reason.clone()),
-            weight: member.address.weight,
+            weight: member.weight(),
             load: self.roster.attendance(member.name()).map_or(0, |attendance| attendance.host.load()),
             progress: self.repairs.progress(member.name()),
         };
         members.nodes.iter().map(status).collect()
+    }
+
+    pub fn state(&self, name: &str) -> Result<State> {
+        self.member(name).map(|member| member.state)
     }
 
     pub(super) fn member(&self, name: &str) -> Result<Member> {
@@ -84,7 +89,7 @@ impl Cluster {
     }
 
     pub(super) async fn require_lead(&self) -> Result<Arc<super::Lead>> {
-        let lead = self.lead(self.config.timeouts.node).await;
+        let lead = self.lead(self.timeouts().node).await;
         lead.ok_or_else(|| {
             CommandError::Conflict(
                 "no node leads at present: bring the last lead back, or promote another with force".into(),
@@ -97,6 +102,17 @@ impl Cluster {
     pub async fn deactivate(&self, name: &str, force: bool) -> Result<()> {
         let _alone = self.commanding.lock().await;
         self.take_out(name, force).await
+    }
+
+    /// Stops a node's recovery, and leaves it inactive.
+    pub async fn cancel(&self, name: &str) -> Result<()> {
+        let _alone = self.commanding.lock().await;
+        match self.state(name)? {
+            State::Syncing => self.take_out(name, false).await,
+            state => Err(CommandError::Conflict(format!(
+                "node {name} is {state}, not syncing: to take it out, deactivate it"
+            ))),
+        }
     }
 
     async fn take_out(&self, name: &str, force: bool) -> Result<()> {
@@ -116,14 +132,13 @@ impl Cluster {
             self.switch_over(other.name(), name).await?;
         }
         if let Some(attendance) = self.roster.attendance(name) {
-            attendance.host.drain(self.config.timeouts.drain).await;
+            attendance.host.drain(self.timeouts().drain).await;
         }
         let seal = member.seal.clone().or(Some(Seal::Broken));
         self.stand_down(name, Some("an admin deactivated it".into()), seal).await?;
         if (member.state.is_serving() || member.state == State::Syncing && member.reason.is_none())
             && member.seal.is_none()
-            && let Ok(seal) =
-                health::within(self.config.timeouts.node, repairs::seal(&self.node(&member.address))).await
+            && let Ok(seal) = health::within(self.timeouts().node, repairs::seal(&self.node(&member.address))).await
         {
             self.roster.change(|members| members.set_seal(name, Some(seal))).await;
         }
@@ -217,7 +232,7 @@ impl Cluster {
                 member.state
             )));
         }
-        let loss = health::within(self.config.timeouts.node, self.loss(&self.node(&member.address))).await;
+        let loss = health::within(self.timeouts().node, self.loss(&self.node(&member.address))).await;
         let loss = loss.map_err(|error| CommandError::Conflict(format!("node {name} cannot lead: {error}")))?;
         if !force {
             return Err(CommandError::Conflict(format!(
@@ -225,7 +240,11 @@ impl Cluster {
                 member.state
             )));
         }
-        tracing::warn!("an admin forces node {name} to lead, which loses {loss}");
+        self.history.record(
+            Kind::Admin,
+            Some(name),
+            format!("an admin forces node {name} to lead, which loses {loss}"),
+        );
         self.request(name, true).await?;
         self.require_lead().await.map(|_| Some(loss))
     }
@@ -277,7 +296,7 @@ impl Cluster {
     pub async fn add(&self, address: config::Node, order: Order) -> Result<Report> {
         self.check_order(&order)?;
         let alone = self.commanding.lock().await;
-        address.validate().map_err(CommandError::Invalid)?;
+
         self.require_lead().await?;
         let same = |member: &Member| member.name() == address.name || member.address.is_at(&address);
         if let Some(member) = self.roster.current().nodes.iter().find(|member| same(member)) {
@@ -327,30 +346,30 @@ impl Cluster {
         let sql = "SELECT nspname || '.' || relname FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
         WHERE c.oid >= 16384 AND relkind = 'r' AND relpersistence = 'p' AND nspname <> 'lockstep'";
         let lead = self.require_lead().await?;
-        let read = health::within(self.config.timeouts.node, async {
-            lead.node.connect(database).await?.column(sql, &[]).await
-        });
+        let read =
+            health::within(self.timeouts().node, async { lead.node.connect(database).await?.column(sql, &[]).await });
         read.await.map_err(|error| CommandError::Conflict(format!("cannot list the tables: {error}")))
     }
 
-    /// A database's name log as JSON objects, from the lead or from another node.
-    pub async fn names(&self, database: &str, node: Option<&str>) -> Result<Vec<serde_json::Value>> {
+    /// A database's name log, or its last entries, as JSON objects, from the lead or from another node.
+    pub async fn names(&self, database: &str, node: Option<&str>, last: Option<u32>) -> Result<Vec<serde_json::Value>> {
         let node = match node {
             Some(name) => self.node(&self.member(name)?.address),
             None => self.require_lead().await?.node.clone(),
         };
         self.require_database(database)?;
-        let sql = "SELECT jsonb_build_object('position', concat(epoch, '-', lsn)) || to_jsonb(n) - 'epoch' - 'lsn' FROM lockstep.names n ORDER BY epoch, lsn, ordinal";
+        let sql = "SELECT jsonb_build_object('position', concat(epoch, '-', lsn)) || to_jsonb(n) - 'epoch' - 'lsn' 
+            FROM (TABLE lockstep.names ORDER BY epoch DESC, lsn DESC, ordinal DESC LIMIT $1) n ORDER BY epoch, lsn, ordinal";
         let read = async {
             node.connect(database)
                 .await?
-                .column(sql, &[])
+                .column(sql, &[&last.unwrap_or(u32::MAX).to_string()])
                 .await?
                 .iter()
                 .map(|entry| Ok(serde_json::from_str(entry)?))
                 .collect()
         };
-        health::within(10 * self.config.timeouts.node, read)
+        health::within(10 * self.timeouts().node, read)
             .await
             .map_err(|error| CommandError::Conflict(format!("cannot read the log of node {}: {error}", node.name())))
     }

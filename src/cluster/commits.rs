@@ -39,7 +39,7 @@ pub struct Ticket {
 
 pub struct Commits {
     pub journal: Arc<Journal>,
-    timeouts: Timeouts,
+    pub(super) timeouts: parking_lot::Mutex<Timeouts>,
     gate: Mutex<Gate>,
     marks: watch::Sender<Marks>,
     short: AtomicBool,
@@ -90,7 +90,7 @@ impl Commits {
         let gate = Gate::new(config.min_active_nodes(), journal.last());
         let commits = Arc::new(Commits {
             journal,
-            timeouts: config.timeouts,
+            timeouts: config.timeouts.into(),
             marks: watch::Sender::new(gate.marks()),
             short: AtomicBool::new(true),
             gate: Mutex::new(gate),
@@ -158,12 +158,13 @@ impl Commits {
         let mark: fn(&Marks) -> Index = if heavy { |marks| marks.everywhere } else { |marks| marks.active };
         let mut enough_at = Instant::now();
         // Where capture has used that time up, followers still get a little.
-        let mut deadline = (since + self.timeouts.lag).max(enough_at + self.timeouts.lag / 4);
+        let timeouts = *self.timeouts.lock();
+        let mut deadline = (since + timeouts.lag).max(enough_at + timeouts.lag / 4);
         while timeout_at(deadline, self.reach(mark, index)).await.is_err() {
-            deadline = Instant::now() + self.timeouts.lag;
+            deadline = Instant::now() + timeouts.lag;
             if !self.is_short() {
                 enough_at = Instant::now();
-            } else if enough_at.elapsed() >= self.timeouts.node {
+            } else if enough_at.elapsed() >= timeouts.node {
                 return false;
             }
             if !heavy {

@@ -66,11 +66,8 @@ impl Cluster {
             }
             let serving = self.roster.current().nodes.into_iter().filter(|member| member.state.is_serving());
             let checks = serving.filter_map(|member| self.roster.attendance(member.name())).map(async |attendance| {
-                tokio::time::timeout(
-                    self.config.timeouts.node,
-                    requirements::require_room_for_database(&attendance.node),
-                )
-                .await
+                tokio::time::timeout(self.timeouts().node, requirements::require_room_for_database(&attendance.node))
+                    .await
             });
             for outcome in join_all(checks).await {
                 if let Ok(Err(node::Error::Unfit(message))) = outcome {

@@ -114,7 +114,7 @@ async fn successor(cluster: &Cluster) -> String {
 
 /// Lets open transactions finish, and gets every commit of the lead into the journal.
 async fn hand_over(cluster: &Cluster, lead: &Lead) {
-    let pause = lead.pause(cluster.config.timeouts.drain).await;
+    let pause = lead.pause(cluster.timeouts().drain).await;
     lead.dismiss();
     let finish = async {
         if !pause.drained {
@@ -162,7 +162,7 @@ async fn prepare_successor(cluster: &Cluster, attendance: &Attendance) -> node::
     }
     cluster.commits.journaled(last).await;
     let tenure = cluster.roster.current().next_tenure(attendance.server_start.clone());
-    let positions = health::within(10 * cluster.config.timeouts.node, prepare(node, heads.keys(), &tenure)).await?;
+    let positions = health::within(10 * cluster.timeouts().node, prepare(node, heads.keys(), &tenure)).await?;
     if positions.iter().any(|(database, position)| *position < heads[database]) {
         return Err(node::Error::Unfit("it lacks commits that the journal has".into()));
     }

@@ -64,19 +64,19 @@ impl Hold {
     }
 
     /// Watches the node, and ends with what is wrong once something is.
-    pub async fn watch(mut self, node: &Node, limit: Duration) -> Result<Infallible> {
+    pub async fn watch(mut self, node: &Node, limit: impl Fn() -> Duration) -> Result<Infallible> {
         let pings = async {
             loop {
                 // Listening between pings shows a closed connection at once.
                 let closed = timeout(PING_INTERVAL, self.connection.socket.fill()).await.is_ok();
-                within(limit, self.ping(node, closed)).await?;
+                within(limit(), self.ping(node, closed)).await?;
             }
         };
         let writes = async {
             let home = Lazy::new(node, HOME);
             loop {
                 sleep(WRITE_INTERVAL).await;
-                write(&home, limit).await?;
+                write(&home, limit()).await?;
             }
         };
         tokio::select! {

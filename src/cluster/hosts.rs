@@ -12,7 +12,7 @@ use std::time::Duration;
 use arc_swap::ArcSwap;
 use metrics::Counter;
 use smallvec::SmallVec;
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::balance::{self, Candidate};
@@ -68,6 +68,10 @@ pub struct Hosts {
     all: ArcSwap<Vec<Arc<Host>>>,
     turn: AtomicUsize,
     renewals: AtomicU64,
+    /// An admin holds new transactions back, whichever node leads.
+    pub(super) is_paused: AtomicBool,
+    /// Told when that ends, or a lead's own pause does.
+    pub(super) resumed: Notify,
 }
 
 impl Host {

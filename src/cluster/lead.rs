@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use futures_util::future::try_join_all;
 use parking_lot::Mutex;
-use tokio::sync::Notify;
+
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -48,7 +48,6 @@ pub struct Lead {
     /// Its stream stopped at a commit that cannot be decoded, which would stop the next lead's too.
     pub is_poisoned: AtomicBool,
     paused: AtomicBool,
-    resumed: Notify,
     pub(super) open_transactions: AtomicUsize,
 }
 
@@ -86,7 +85,7 @@ impl Lead {
             failure: OnceLock::new(),
             is_poisoned: AtomicBool::new(false),
             paused: AtomicBool::new(false),
-            resumed: Notify::new(),
+
             open_transactions: AtomicUsize::new(0),
         })
     }
@@ -209,15 +208,16 @@ impl Lead {
         Ok(())
     }
 
-    /// Counts a transaction in, unless the lead is paused.
+    /// Counts a transaction in, unless the lead or the whole cluster is paused.
     pub fn try_admit(self: &Arc<Self>) -> Option<Admission> {
         self.open_transactions.fetch_add(1, Ordering::SeqCst);
-        Some(Admission(self.clone())).filter(|_| !self.paused.load(Ordering::SeqCst))
+        Some(Admission(self.clone()))
+            .filter(|_| !self.paused.load(Ordering::SeqCst) && !self.hosts.is_paused.load(Ordering::SeqCst))
     }
 
     pub async fn admit(self: &Arc<Self>) -> Admission {
         loop {
-            let resumed = self.resumed.notified();
+            let resumed = self.hosts.resumed.notified();
             match self.try_admit() {
                 Some(admission) => return admission,
                 None => resumed.await,
@@ -228,12 +228,24 @@ impl Lead {
     /// Holds new transactions back, and waits up to `limit` for the open ones.
     pub(super) async fn pause(&self, limit: Duration) -> Pause<'_> {
         self.paused.store(true, Ordering::SeqCst);
-        let (mut pause, deadline) = (Pause { lead: self, drained: false }, Instant::now() + limit);
-        while !pause.drained && Instant::now() < deadline && !self.is_lost() {
-            tokio::time::sleep(Duration::from_millis(1)).await;
-            pause.drained = self.open_transactions.load(Ordering::SeqCst) == 0;
-        }
+        let mut pause = Pause { lead: self, drained: false };
+        pause.drained = self.await_quiet(limit).await;
         pause
+    }
+
+    /// Waits up to `limit` until no transaction is open, and says whether none is.
+    pub(super) async fn await_quiet(&self, limit: Duration) -> bool {
+        let (mut is_quiet, deadline) = (false, Instant::now() + limit);
+        while !is_quiet && Instant::now() < deadline && !self.is_lost() {
+            tokio::time::sleep(Duration::from_millis(1)).await;
+            is_quiet = self.open_transactions.load(Ordering::SeqCst) == 0;
+        }
+        is_quiet
+    }
+
+    pub async fn is_superuser(&self, user: &str) -> node::Result<bool> {
+        let sql = "SELECT FROM pg_roles WHERE rolname = $1::name AND rolsuper AND rolcanlogin";
+        Ok(!self.home.query(sql, &[user]).await?.is_empty())
     }
 }
 
@@ -247,7 +259,7 @@ impl Pause<'_> {
 impl Drop for Pause<'_> {
     fn drop(&mut self) {
         self.lead.paused.store(false, Ordering::SeqCst);
-        self.lead.resumed.notify_waiters();
+        self.lead.hosts.resumed.notify_waiters();
     }
 }
 

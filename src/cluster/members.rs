@@ -15,7 +15,7 @@ use crate::position::Epoch;
 /// The version of the stored list, in the data folder and on the nodes.
 pub const VERSION: u32 = 1;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum State {
     /// It holds every acknowledged commit.
@@ -42,6 +42,9 @@ pub struct Member {
     /// Set while its rows cannot be taken on trust.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub seal: Option<Seal>,
+    /// The weight that an admin gave it. It holds until its weight in the configuration changes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub given_weight: Option<u16>,
 }
 
 /// What is known of a node that has been out of the proxy's hands.
@@ -111,11 +114,22 @@ impl Member {
             added: false,
             joined: false,
             seal: None,
+            given_weight: None,
         }
     }
 
     pub fn name(&self) -> &str {
         &self.address.name
+    }
+
+    pub fn weight(&self) -> u16 {
+        self.given_weight.unwrap_or(self.address.weight)
+    }
+
+    pub fn configure_weight(&mut self, weight: u16) {
+        if std::mem::replace(&mut self.address.weight, weight) != weight {
+            self.given_weight = None;
+        }
     }
 }
 
@@ -228,7 +242,10 @@ impl Members {
         self.nodes.retain(|member| member.added || listed(member.name()));
         for &node in configured.iter().filter(|node| !self.removed.contains(&node.name)) {
             match self.nodes.iter_mut().find(|member| member.name() == node.name) {
-                Some(member) => (member.address, member.added) = (node.clone(), false),
+                Some(member) => {
+                    member.configure_weight(node.weight);
+                    (member.address, member.added) = (node.clone(), false);
+                }
                 None => self.nodes.push(Member::failed(node, "it is new")),
             }
         }

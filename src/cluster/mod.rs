@@ -14,6 +14,7 @@ mod election;
 mod feed;
 mod gate;
 mod health;
+pub mod history;
 mod hosts;
 mod known;
 mod lead;
@@ -22,6 +23,7 @@ mod members;
 mod pace;
 mod repairs;
 mod roster;
+mod settings;
 #[cfg(test)]
 mod simulation;
 mod source;
@@ -34,10 +36,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use arc_swap::ArcSwap;
 pub use commands::{CommandError, NodeStatus};
 pub use commits::{Arrival, Commits, Ticket, Token};
 pub use database::{Flight, Lease};
 pub use database_commands::Permit;
+use history::History;
 pub use hosts::{Hosts, Streak, Visit};
 pub use known::Known;
 pub use lead::{Admission, Lead};
@@ -58,7 +62,12 @@ use crate::wire::backend::code;
 const MAINTENANCE_INTERVAL: Duration = Duration::from_millis(100);
 
 pub struct Cluster {
+    /// The configuration as of the start.
     pub config: Config,
+    /// The same as of the last reload, for the settings that one can change.
+    pub live: ArcSwap<Config>,
+    pub history: Arc<History>,
+
     pub commits: Arc<Commits>,
     pub hosts: Arc<Hosts>,
     access: Arc<Access>,
@@ -91,7 +100,8 @@ impl Cluster {
         let journal =
             Arc::new(Journal::open(&config.data_dir.join(crate::journal::FOLDER), config.journal.max_size())?);
         let commits = Commits::start(journal, &config);
-        let roster = Roster::open(folder, &config, commits.clone())?;
+        let history = Arc::new(History::open(&config.data_dir));
+        let roster = Roster::open(folder, &config, commits.clone(), history.clone())?;
         let (requests, inbox) = mpsc::channel(1);
         let access = Access::new(&config)?;
         let cluster = Arc::new_cyclic(|cluster| Cluster {
@@ -104,6 +114,8 @@ impl Cluster {
             }),
             repairs: repairs::Repairs::default(),
             tended: watch::Sender::default(),
+            live: ArcSwap::from_pointee(config.clone()),
+            history,
             config,
             commits,
             hosts: Arc::default(),
@@ -127,6 +139,7 @@ impl Cluster {
                 error = election::run(&running, inbox) => error,
                 never = running.let_followers_lag() => never,
                 never = running.maintain_journal() => never,
+                never = running.history.keep() => never,
                 never = running.verify_forever(), if running.config.verify.enabled => never,
                 never = back_up => never,
             }
@@ -159,6 +172,10 @@ impl Cluster {
         self.site.source.snapshot(database).await
     }
 
+    pub fn is_writable(&self) -> bool {
+        self.current_lead().is_some() && self.write_refusal().is_none()
+    }
+
     /// Why writes are refused at present, if they are.
     pub fn write_refusal(&self) -> Option<Failure> {
         let refusal = if self.commits.journal.is_full() {
@@ -182,7 +199,7 @@ impl Cluster {
     /// Lets open transactions finish and the followers catch up, as far as the time allows.
     pub async fn drain(&self) {
         let Some(lead) = self.current_lead() else { return };
-        let limit = self.config.timeouts.drain;
+        let limit = self.timeouts().drain;
         lead.pause(limit).await.keep();
         let _ =
             tokio::time::timeout(limit, self.commits.reach(|marks| marks.active, self.commits.journal.last())).await;
@@ -203,11 +220,14 @@ impl Cluster {
                 .await
                 .unwrap_or_else(|error| Err(error.into()));
             match &outcome {
-                Err(error) if was_well => tracing::error!(
-                    "writes are refused until there is room in {}: {error}",
-                    self.config.data_dir.display()
+                Err(error) if was_well => self.history.record(
+                    history::Kind::Journal,
+                    None,
+                    format!("writes are refused until there is room in {}: {error}", self.config.data_dir.display()),
                 ),
-                Ok(()) if !was_well => tracing::info!("the journal has room again"),
+                Ok(()) if !was_well => {
+                    self.history.record(history::Kind::Journal, None, "the journal has room again".into())
+                }
                 _ => {}
             }
             was_well = outcome.is_ok();

@@ -111,7 +111,7 @@ impl Cluster {
         is_ordered: bool,
         is_damaged: bool,
     ) -> Result<Option<Report>> {
-        let (name, node, limit) = (member.name(), self.node(&member.address), self.config.timeouts.node);
+        let (name, node, limit) = (member.name(), self.node(&member.address), self.timeouts().node);
         let mut hold = health::within(limit, Hold::require(&node)).await?;
         health::within(10 * limit, requirements::require(&node)).await?;
         let facts = tokio::time::timeout(100 * limit, self.facts(member, &node, is_damaged, order.force)).await??;
@@ -150,7 +150,7 @@ impl Cluster {
             outcome
         };
         tokio::select! {
-            Err(error) = hold.watch(&node, limit) => return Err(error.into()),
+            Err(error) = hold.watch(&node, || limit) => return Err(error.into()),
             outcome = recover => outcome?,
         }
         self.roster.change(|members| members.set_seal(name, None)).await;
@@ -191,7 +191,6 @@ impl Cluster {
     /// Rebuilds an empty server that is no member, as of some moment. Gives each database's position.
     pub async fn restore(&self, address: config::Node, until: &str) -> Result<BTreeMap<String, String>, CommandError> {
         let until: Until = until.parse().map_err(CommandError::Invalid)?;
-        address.validate().map_err(CommandError::Invalid)?;
         if let Some(member) = self.roster.current().nodes.iter().find(|member| member.address.is_at(&address)) {
             return Err(CommandError::Conflict(format!("that server is node {}: restore into another", member.name())));
         }

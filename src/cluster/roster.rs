@@ -9,6 +9,7 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 
 use super::commits::Commits;
+use super::history::History;
 use super::members::{Members, State};
 use super::store::{self, Folder};
 use super::tend::Attendance;
@@ -21,6 +22,7 @@ const STRAGGLER_PATIENCE: Duration = Duration::from_millis(100);
 pub struct Roster {
     folder: Arc<Folder>,
     commits: Arc<Commits>,
+    history: Arc<History>,
     pub members: watch::Sender<Members>,
     /// The nodes that the proxy holds at present.
     pub attendances: Mutex<BTreeMap<String, Arc<Attendance>>>,
@@ -31,7 +33,12 @@ pub struct Roster {
 
 impl Roster {
     /// Loads the list. Its cluster id is empty if the folder has none, or has no journal to go with it.
-    pub fn open(folder: Folder, config: &Config, commits: Arc<Commits>) -> anyhow::Result<Arc<Roster>> {
+    pub fn open(
+        folder: Folder,
+        config: &Config,
+        commits: Arc<Commits>,
+        history: Arc<History>,
+    ) -> anyhow::Result<Arc<Roster>> {
         let has_journal = !commits.journal.heads().1.is_empty();
         let mut members = folder.load()?.filter(|_| has_journal).unwrap_or_default();
         members.configure(config.nodes());
@@ -39,6 +46,7 @@ impl Roster {
         Ok(Arc::new(Roster {
             folder: Arc::new(folder),
             commits,
+            history,
             members: watch::Sender::new(members),
             attendances: Mutex::default(),
             joining: Arc::default(),
@@ -96,7 +104,7 @@ impl Roster {
             if members != *roster.members.borrow() {
                 members.generation += 1;
                 roster.persist(&members).await;
-                log_changes(&roster.members.borrow(), &members);
+                roster.history.compare(&roster.members.borrow(), &members);
             }
             roster.commits.gate(|gate| gate.assign(members.duties(&joining)));
             roster.members.send_if_modified(|current| std::mem::replace(current, members) != *current);
@@ -122,20 +130,5 @@ impl Roster {
         while sends.join_next().await.is_some_and(|sent| !sent.unwrap_or(false)) {}
         let _ = tokio::time::timeout(STRAGGLER_PATIENCE, async { while sends.join_next().await.is_some() {} }).await;
         sends.detach_all();
-    }
-}
-
-fn log_changes(before: &Members, after: &Members) {
-    for member in after.nodes.iter().filter(|member| before.get(member.name()) != Some(member)) {
-        let (name, state) = (member.name(), member.state);
-        metrics::counter!("lockstep_node_changes_total", "node" => name.to_owned(), "state" => state.to_string())
-            .increment(1);
-        match &member.reason {
-            Some(reason) => tracing::warn!("node {name} is {state}: {reason}"),
-            None => tracing::info!("node {name} is {state}"),
-        }
-    }
-    if before.epoch != after.epoch {
-        tracing::info!("node {} leads in epoch {}", after.lead, after.epoch);
     }
 }

@@ -68,7 +68,7 @@ impl Serving {
 
     async fn serving(&self) -> Result<Arc<Lead>> {
         let cluster = self.cluster()?;
-        cluster.lead(cluster.config.timeouts.failover).await.context("no node leads")
+        cluster.lead(cluster.timeouts().failover).await.context("no node leads")
     }
 }
 

@@ -145,7 +145,7 @@ async fn tend(cluster: Arc<Cluster>, name: String) -> String {
 
 /// Holds the node until it fails, or has to be looked at afresh.
 async fn attend(cluster: &Arc<Cluster>, node: Node, after_failure: bool) -> Result<(), Error> {
-    let limit = cluster.config.timeouts.node;
+    let limit = cluster.timeouts().node;
     let hold = health::within(limit, claim(cluster, &node)).await?;
     let attendance = Arc::new(Attendance {
         home: Lazy::new(&node, HOME),
@@ -158,6 +158,7 @@ async fn attend(cluster: &Arc<Cluster>, node: Node, after_failure: bool) -> Resu
     });
     cluster.roster.attendances.lock().insert(node.name().into(), attendance.clone());
     cluster.hosts.add(&attendance.host);
+    cluster.apply_weights();
     let housekeeper = Lazy::new(&node, HOME);
     let follow = async {
         health::write(&attendance.home, limit).await?;
@@ -165,7 +166,7 @@ async fn attend(cluster: &Arc<Cluster>, node: Node, after_failure: bool) -> Resu
         follow(cluster, &attendance, after_failure).await
     };
     tokio::select! {
-        Err(error) = hold.watch(&node, limit) => Err(error.into()),
+        Err(error) = hold.watch(&node, || cluster.timeouts().node) => Err(error.into()),
         outcome = follow => outcome,
         Err(error) = attendance.host.keep_house(&housekeeper) => Err(error.into()),
         () = attendance.ended.cancelled() => Err(node::Error::Io(std::io::Error::other(attendance.failure.get().cloned().unwrap_or_default())).into()),
@@ -326,7 +327,7 @@ impl Follower<'_> {
             Some(Goal::CatchUp { heads, since, .. }) => {
                 self.verify(applier, &heads, members).await?;
                 self.set_if(|state| state == State::Failed, State::Syncing).await;
-                if since.elapsed() > self.cluster.config.timeouts.lag / 4 {
+                if since.elapsed() > self.cluster.timeouts().lag / 4 {
                     let (index, heads) = journal.heads();
                     self.goal = Some(Goal::CatchUp { index, heads, since: Instant::now() });
                 } else if roster.members.borrow().state(self.name()) != Some(State::Active) {

@@ -22,7 +22,7 @@ use crate::recovery::{self, Comparer, Difference, Result, Snapshot};
 /// Commits wait for a held follower this long at most.
 const HOLD_TIME_MAX: Duration = Duration::from_millis(400);
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, schemars::JsonSchema)]
 pub struct Verdict {
     pub identical: bool,
     /// The followers that were compared with the lead.
@@ -120,9 +120,7 @@ impl Cluster {
             differences.iter().cloned().partition(|one| nodes.len() > 1 && sharers(one) == nodes.len());
         if !shared.is_empty() {
             let summary = recovery::summary(&shared);
-            tracing::error!(
-                "every follower differs from the lead {summary}. The lead may be the one that is wrong: run \"lockstep verify\""
-            );
+            self.history.record(super::history::Kind::Drift, None, format!("every follower differs from the lead {summary}. The lead may be the one that is wrong: run \"lockstep verify\""));
             return;
         }
         let Some(name) = own.first().map(|difference| difference.node.clone()) else { return };

@@ -13,8 +13,7 @@ impl Cluster {
     /// If the lead is lost meanwhile it runs again, so it must do no harm to commit twice.
     pub async fn write(&self, sql: &str, parameters: &[&str]) -> Result<Vec<Row>> {
         for _ in 0..ATTEMPTS_MAX {
-            let lead =
-                self.lead(self.config.timeouts.failover).await.ok_or_else(|| Error::Unfit("no node leads".into()))?;
+            let lead = self.lead(self.timeouts().failover).await.ok_or_else(|| Error::Unfit("no node leads".into()))?;
             if let Some([_, refusal, _]) = self.write_refusal() {
                 return Err(Error::Unfit(refusal));
             }
@@ -30,7 +29,7 @@ impl Cluster {
     /// Runs a query in the home database of the lead.
     pub async fn read(&self, sql: &str) -> Result<Vec<Row>> {
         let lead = self.current_lead().ok_or_else(|| Error::Unfit("no node leads".into()))?;
-        super::health::within(self.config.timeouts.node, lead.home.query(sql, &[])).await
+        super::health::within(self.timeouts().node, lead.home.query(sql, &[])).await
     }
 }
 

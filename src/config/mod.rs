@@ -1,24 +1,30 @@
 //! The configuration file: its shape, its defaults, and errors that name the file and the line.
 
+mod admin;
 mod consumers;
+mod node;
 mod recovery;
+mod reload;
+mod secret;
 
 use std::collections::HashSet;
-use std::fmt;
+
 use std::net::{Ipv4Addr, SocketAddr};
 use std::num::{NonZeroU16, NonZeroU32, NonZeroUsize};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+pub use admin::{Admin, AdminTls, Events, Webhook};
 use bytesize::ByteSize;
-pub use consumers::{Beginning, Consumer, Destination, Webhook};
+pub use consumers::{Beginning, Consumer, Destination};
+pub use node::{Node, NodeEntry};
 pub use recovery::{Recovery, Strategy, Tuning, Verify};
-use serde::{Deserialize, Serialize};
+pub use secret::Secret;
+use serde::Deserialize;
 use toml::Spanned;
 
 /// The journal needs room for the segment in use, the one before it, and a spare.
 const JOURNAL_SIZE_MIN: ByteSize = ByteSize::mib(1);
-const NODE_NAME_LENGTH_MAX: usize = 63;
 
 /// Everything in the configuration file.
 #[derive(Clone, Debug, Deserialize)]
@@ -50,6 +56,9 @@ pub struct Config {
     pub tls: Option<ClientTls>,
     /// The admin port.
     pub admin: Admin,
+    /// Who is told of the cluster's events.
+    #[serde(default)]
+    pub events: Events,
     /// How the proxy logs in to the nodes.
     pub backend: Backend,
     /// The journal's size.
@@ -73,6 +82,11 @@ pub struct Config {
     #[serde(default)]
     pub timeouts: Timeouts,
     nodes: Spanned<Vec<Spanned<Node>>>,
+    /// The file that it came from.
+    #[serde(skip)]
+    pub file: PathBuf,
+    #[serde(skip)]
+    fixed: reload::Fixed,
 }
 
 /// How a node is chosen for a read.
@@ -138,17 +152,6 @@ pub struct ClientTls {
     pub required: bool,
 }
 
-/// The `[admin]` table.
-#[derive(Clone, Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Admin {
-    /// Where the admin port listens.
-    #[serde(default = "loopback::<6480>")]
-    pub listen: SocketAddr,
-    /// The bearer token.
-    pub token: Secret,
-}
-
 /// The `[backend]` table.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -185,27 +188,6 @@ pub struct Timeouts {
     #[serde(deserialize_with = "positive_duration")]
     pub drain: Duration,
 }
-
-/// One entry of `[[nodes]]`.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Node {
-    /// What admins call it.
-    pub name: String,
-    /// A host name, an address, or the folder of a Unix socket.
-    pub host: String,
-    /// Its port.
-    #[serde(default = "default_port")]
-    pub port: NonZeroU16,
-    /// Its share of the reads. With 0 it gets them only when no other node can.
-    #[serde(default = "default_weight")]
-    pub weight: u16,
-}
-
-/// Text that must not reach a log. It is never empty.
-#[derive(Clone, Deserialize)]
-#[serde(try_from = "String")]
-pub struct Secret(String);
 
 /// A configuration that cannot be used.
 #[derive(Debug, thiserror::Error)]
@@ -250,12 +232,20 @@ impl Config {
 
         let folder = file.parent().unwrap_or(Path::new(""));
         config.consumers = config.consumer_entries.drain(..).map(Spanned::into_inner).collect();
+        config.read_secrets(folder).map_err(invalid)?;
+        (config.file, config.fixed) = (file.into(), reload::Fixed::of(text));
         let sinks = config
             .consumers
             .iter_mut()
             .filter_map(|consumer| if let Destination::File(path) = &mut consumer.sink { Some(path) } else { None });
         let tls_files = config.tls.iter_mut().flat_map(|tls| [&mut tls.certificate, &mut tls.key]);
+        let admin_files = config
+            .admin
+            .tls
+            .iter_mut()
+            .flat_map(|tls| [&mut tls.certificate, &mut tls.key].into_iter().chain(&mut tls.ca));
         for path in tls_files
+            .chain(admin_files)
             .chain(sinks)
             .chain(&mut config.backend.tls_ca)
             .chain(&mut config.socket_dir)
@@ -267,6 +257,19 @@ impl Config {
         Ok(config)
     }
 
+    fn read_secrets(&mut self, folder: &Path) -> Result<(), (usize, String)> {
+        let sinks = self.consumers.iter_mut().filter_map(|consumer| {
+            if let Destination::Webhook(webhook) = &mut consumer.sink { Some(webhook) } else { None }
+        });
+        sinks.chain(&mut self.events.webhook).try_for_each(|webhook| webhook.read_secrets(folder))?;
+        let Admin { token, read_token, .. } = &mut self.admin;
+        [token, &mut self.backend.password]
+            .into_iter()
+            .chain(read_token)
+            .chain(&mut self.ids.token)
+            .try_for_each(|secret| secret.read(folder))
+    }
+
     fn validate(&self) -> Result<(), (usize, String)> {
         let nodes = self.nodes.get_ref();
         if nodes.is_empty() {
@@ -275,7 +278,7 @@ impl Config {
         let (mut names, mut addresses) = (HashSet::new(), HashSet::new());
         for entry in nodes {
             let (offset, node) = (entry.span().start, entry.get_ref());
-            node.validate().map_err(|cause| (offset, cause))?;
+
             if !names.insert(&node.name) {
                 return Err((offset, format!("two nodes are named \"{}\"", node.name)));
             }
@@ -326,33 +329,6 @@ impl Config {
     }
 }
 
-impl Node {
-    /// Whether it has the same host and port.
-    pub fn is_at(&self, other: &Node) -> bool {
-        (&self.host, self.port) == (&other.host, other.port)
-    }
-
-    /// Whether a node can be called this. Such a name needs no quoting in a URL or a metric.
-    pub fn is_name(name: &str) -> bool {
-        (1..=NODE_NAME_LENGTH_MAX).contains(&name.len())
-            && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte))
-    }
-
-    /// Says what is wrong with the name or the host.
-    pub fn validate(&self) -> Result<(), String> {
-        if !Node::is_name(&self.name) {
-            return Err(format!(
-                "the node name {:?} must be 1 to {NODE_NAME_LENGTH_MAX} letters, digits, - or _",
-                self.name
-            ));
-        }
-        if self.host.is_empty() || self.host.trim() != self.host {
-            return Err(format!("the host {:?} of node {} is blank or has spaces around it", self.host, self.name));
-        }
-        Ok(())
-    }
-}
-
 impl Journal {
     /// How many bytes of history to keep for nodes that are away.
     pub fn max_size(&self) -> u64 {
@@ -389,27 +365,6 @@ impl Default for Timeouts {
     }
 }
 
-impl Secret {
-    /// The text itself.
-    pub fn expose(&self) -> &str {
-        &self.0
-    }
-}
-
-impl TryFrom<String> for Secret {
-    type Error = &'static str;
-
-    fn try_from(text: String) -> Result<Self, Self::Error> {
-        if text.is_empty() { Err("a token or password must not be empty") } else { Ok(Secret(text)) }
-    }
-}
-
-impl fmt::Debug for Secret {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("<secret>")
-    }
-}
-
 fn positive_duration<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
     let duration: Duration = humantime_serde::deserialize(deserializer)?;
     if duration.is_zero() { Err(serde::de::Error::custom("a time-out must be longer than zero")) } else { Ok(duration) }
@@ -425,14 +380,6 @@ fn default_data_dir() -> PathBuf {
 
 fn default_min_active_nodes() -> Spanned<NonZeroUsize> {
     Spanned::new(0..0, NonZeroUsize::MIN)
-}
-
-fn default_port() -> NonZeroU16 {
-    const { NonZeroU16::new(5432).unwrap() }
-}
-
-fn default_weight() -> u16 {
-    1
 }
 
 fn yes() -> bool {
@@ -475,11 +422,39 @@ mod tests {
             (format!("{SMALLEST}[[nodes]]\nname = 'b'\nhost = 'h'"), "/etc/l.toml, line 9: two nodes have the address"),
             (format!("\nmin_active_nodes = 2\n{SMALLEST}"), "/etc/l.toml, line 2: min_active_nodes is more"),
             (format!("{SMALLEST}[timeouts]\nnode = '0s'"), "/etc/l.toml, line 10: a time-out must be longer"),
+            (
+                SMALLEST.replace("'t'", "{ env = 'NOT_SET_ANYWHERE' }"),
+                "/etc/l.toml, line 2: cannot read the variable NOT_SET_ANYWHERE",
+            ),
+            (SMALLEST.replace("'t'", "12345"), "/etc/l.toml, line 2: write a secret as"),
+            (
+                SMALLEST.replace("host = 'h'", "url = 'postgres://u:hunter2@h'"),
+                "/etc/l.toml, line 6: write a node's url as",
+            ),
             (SMALLEST.replace("'t'", "''"), "/etc/l.toml, line 2: a token or password must not be empty"),
         ] {
             let error = parse(&text).unwrap_err();
             assert!(error.starts_with(expected), "{error}");
         }
+    }
+
+    #[test]
+    fn a_node_can_be_a_url_and_a_secret_a_file() {
+        let folder = tempfile::tempdir().unwrap();
+        std::fs::write(folder.path().join("token"), "\u{feff}sesame\r\n").unwrap();
+        let text = SMALLEST
+            .replace("'t'", "{ file = 'token' }")
+            .replace("host = 'h'", "url = 'postgresql://[::1]:5433/postgres'");
+        let config = Config::parse(&text, &folder.path().join("l.toml")).unwrap();
+        let node = config.nodes().next().unwrap();
+        assert_eq!((config.admin.token.expose(), node.host.as_str(), node.port.get()), ("sesame", "::1", 5433));
+    }
+
+    #[test]
+    fn a_reload_names_the_changes_that_take_a_restart() {
+        let changed =
+            format!("balancer = 'random'\nthreads = 3\n{SMALLEST}weight = 5\n[timeouts]\nlag = '2s'\n[pool]\nsize = 3");
+        assert_eq!(parse(SMALLEST).unwrap().needs_restart_for(&parse(&changed).unwrap()), ["pool.size", "threads"]);
     }
 
     #[test]

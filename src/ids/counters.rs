@@ -48,7 +48,7 @@ struct Counter {
 }
 
 /// One counter, as the admin port shows it. What only the nodes know is missing if its row is.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize, schemars::JsonSchema)]
 pub(crate) struct Listing {
     pub namespace: String,
     pub name: String,
@@ -101,7 +101,7 @@ impl Counters {
         if offset < 0 {
             return Err(Error::Invalid(format!("an offset must not be negative, as {offset} is")));
         }
-        let (limit, _alone) = (self.store.0.config.ids.max_counters.get(), self.creating.lock().await);
+        let (limit, _alone) = (self.store.0.live.load().ids.max_counters.get(), self.creating.lock().await);
         let numbers = [
             offset.to_string(),
             step.0.to_string(),

@@ -26,7 +26,7 @@ pub use bulk::{Changes, Mark, Spool};
 pub use cursor::Cursor;
 use parking_lot::{Condvar, Mutex};
 use record::{Body, Heads, Record};
-pub use tail::{Place, Tail, locate, start};
+pub use tail::{Place, Tail, heads_after, id, locate, start};
 use tokio::sync::{Notify, watch};
 
 use crate::position::Index;

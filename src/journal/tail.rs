@@ -4,7 +4,7 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use super::record::{Body, Heads, Record};
-use super::{Error, bulk, files, segment};
+use super::{Error, block, bulk, files, segment};
 use crate::position::{Index, Position};
 
 const READ_SIZE_MAX: usize = 4 * 1024 * 1024;
@@ -48,6 +48,7 @@ impl Tail {
                     std::fs::File::open(bulk::path(&self.folder, record.index))
                         .map_err(|_| Error::Trimmed(record.index))?
                         .sync_data()?;
+                    block::sync_folder(&self.folder)?;
                 }
                 reader.flush()?;
             }
@@ -77,6 +78,29 @@ impl Tail {
 pub fn start(folder: &Path) -> Result<(Index, Heads), Error> {
     let first = files(folder, segment::EXTENSION)?.into_keys().next().unwrap_or(1);
     Ok((first - 1, segment::Reader::open(folder, first)?.header.heads))
+}
+
+pub fn id(folder: &Path) -> Result<String, Error> {
+    let last = files(folder, segment::EXTENSION)?.into_keys().next_back().unwrap_or(1);
+    Ok(segment::Reader::open(folder, last)?.header.journal)
+}
+
+/// Where each database stood after the record at `index`, or after the last if there are fewer, with that index.
+pub fn heads_after(folder: &Path, index: Index) -> Result<(Index, Heads), Error> {
+    let Some(first) = files(folder, segment::EXTENSION)?.into_keys().rfind(|&first| first <= index) else {
+        return start(folder);
+    };
+    let (mut last, mut heads) = (first - 1, segment::Reader::open(folder, first)?.header.heads);
+    let mut tail = Tail::after(folder, last);
+    while last < index
+        && let records @ [_, ..] = tail.read()?.as_slice()
+    {
+        for record in records.iter().take_while(|record| record.index <= index) {
+            record.advance(&mut heads);
+            last = record.index;
+        }
+    }
+    Ok((last, heads))
 }
 
 /// Looks for the commit at a position. If only one database is of interest, it is enough that the

@@ -125,6 +125,9 @@ impl From<serde_json::Error> for Error {
 /// How the proxy gets into any node.
 pub struct Access {
     backend: config::Backend,
+    /// The backend's, as of the last reload.
+    pub password: arc_swap::ArcSwap<config::Secret>,
+
     tls: Option<TlsConnector>,
     /// Tells this process's connections from another proxy's.
     application: String,
@@ -134,7 +137,12 @@ impl Access {
     pub fn new(config: &Config) -> anyhow::Result<Arc<Access>> {
         let tls = config.backend.tls_ca.as_deref().map(net::connector).transpose()?;
         let application = format!("{APPLICATION} {:08x}", rand::random::<u32>());
-        Ok(Arc::new(Access { backend: config.backend.clone(), tls, application }))
+        Ok(Arc::new(Access {
+            backend: config.backend.clone(),
+            password: Arc::new(config.backend.password.clone()).into(),
+            tls,
+            application,
+        }))
     }
 }
 
@@ -176,12 +184,13 @@ impl Node {
             .map(|(name, value)| format!("-c {name}={} ", value.replace(' ', "\\ ")))
             .collect::<String>();
         let mode = if backend.tls_ca.is_some() { "verify-full" } else { "disable" };
+        let password = self.access.password.load();
         let texts = [
             ("PGHOST", host.as_str()),
             ("PGPORT", &port.to_string()),
             ("PGDATABASE", database),
             ("PGUSER", &backend.user),
-            ("PGPASSWORD", backend.password.expose()),
+            ("PGPASSWORD", password.expose()),
             ("PGOPTIONS", &options),
             ("PGSSLMODE", mode),
         ];
@@ -195,12 +204,12 @@ impl Node {
     }
 
     pub async fn connect_with(&self, database: &str, more: &[(&str, &str)]) -> Result<Connection> {
-        let Access { backend, application, .. } = &*self.access;
+        let (Access { backend, application, .. }, password) = (&*self.access, self.access.password.load_full());
         let identity = [("user", backend.user.as_str()), ("database", database), ("application_name", application)];
         let bytes = |text: &str| Bytes::copy_from_slice(text.as_bytes());
         let parameters =
             identity.iter().chain(SETTINGS).chain(more).map(|&(name, value)| (bytes(name), bytes(value))).collect();
-        Ok(Connection::new(self.login(parameters, Credential::Password(backend.password.expose())).await?.socket))
+        Ok(Connection::new(self.login(parameters, Credential::Password(password.expose())).await?.socket))
     }
 
     /// The names of the databases that can be connected to, with the home database first.

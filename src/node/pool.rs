@@ -97,7 +97,7 @@ pub struct Wish<'a> {
 }
 
 /// One group's connections, as the admin port shows them.
-#[derive(serde::Serialize, serde::Deserialize)]
+#[derive(serde::Serialize, schemars::JsonSchema)]
 pub struct Usage {
     pub node: String,
     pub user: String,

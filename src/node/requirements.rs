@@ -29,7 +29,8 @@ const FACTS: &str = r"
            (SELECT count(*) FROM pg_database WHERE datallowconn),
            (SELECT count(*) FROM pg_replication_slots WHERE slot_name !~ '^lockstep_\d+$'),
            current_setting('max_replication_slots'), current_setting('max_wal_senders'),
-           current_setting('wal_level'), current_setting('track_counts')";
+           current_setting('wal_level'), current_setting('track_counts'),
+           current_setting('output_plugin_libraries', true) !~ '\mpgoutput\M'";
 const DATABASES: &str = "SELECT datname, pg_encoding_to_char(encoding), datallowconn FROM pg_database WHERE datname <> 'template0' AND datconnlimit <> -2";
 
 /// Everything that the node lacks. A node that cannot be asked has that as its one problem.
@@ -81,6 +82,12 @@ async fn inspect(node: &Node) -> Result<Vec<Problem>> {
     }
     if facts.text(6) != "logical" {
         lacks(format!("wal_level is {}", facts.text(6)), restart_with("wal_level = logical".into()));
+    }
+    if facts.is_true(8) {
+        lacks(
+            "output_plugin_libraries lacks pgoutput".into(),
+            "add pgoutput to that setting; then reload the server".into(),
+        );
     }
     if facts.text(7) != "on" {
         lacks("track_counts is off".into(), "ALTER SYSTEM SET track_counts = on; SELECT pg_reload_conf();".into());

@@ -23,7 +23,7 @@ const KEYS_SHOWN: usize = 10;
 const KEY_LENGTH_MAX: usize = 200;
 
 /// One thing that a node has otherwise than the lead.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, schemars::JsonSchema)]
 pub(crate) struct Difference {
     pub node: String,
     pub database: String,

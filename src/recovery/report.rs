@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 /// A job's progress while it runs, and its result once it has ended.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, schemars::JsonSchema)]
 pub struct Report {
     /// The strategy that runs, or ran last.
     pub strategy: String,
@@ -33,7 +33,7 @@ pub struct Report {
 }
 
 /// How one table's rows differed.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, schemars::JsonSchema)]
 pub struct TableReport {
     /// Its database.
     pub database: String,

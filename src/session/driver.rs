@@ -11,11 +11,11 @@ use bytes::{BufMut, BytesMut};
 use metrics::{Counter, Histogram};
 use tokio::time::Instant;
 
-use super::cancel::Target;
 use super::link::{self, Identity, Link};
 use super::login::Refused;
 use super::placing::Excursion;
 use super::recovery::Loss;
+use super::registry::{Activity, Target};
 use super::relay::{BUFFER_LENGTH, Context, Memory, Pipes, Relay, Settlement, Step};
 use super::{Counted, Server};
 use crate::cluster::{Admission, Arrival, Flight, Permit, Streak, Ticket, Visit};
@@ -65,7 +65,7 @@ pub struct Session<'a> {
 impl Session<'_> {
     pub async fn run(server: &Server, client: &mut Socket, identity: Identity, link: Link) -> Refused {
         let pid = link.pid().unwrap_or_else(|| rand::random::<u32>() >> 1);
-        let registration = server.cancels.register(pid, if identity.long_cancel_key { 32 } else { 4 });
+        let registration = server.registry.register(pid, &identity);
         client.output.put_slice(&link.profile.greeting);
         wire::frame(&mut client.output, b'K', |out| out.put_slice(&registration.key));
         backend::ready_for_query(&mut client.output, b'I');
@@ -188,6 +188,7 @@ impl Session<'_> {
 
     /// Tells the relay what it needs to know of the lead for one transaction.
     pub fn enter(&mut self) {
+        self.cancel.show(Activity::Active);
         let database = &self.link.database;
         (self.horizon, self.roles) = (database.horizon(), self.server.cluster.hosts.renewals());
         self.relay.begin(Context { known: database.known(), ticket_function: database.ticket_function });

@@ -28,6 +28,8 @@ pub struct Identity {
     pub parameters: Parameters,
     pub keys: Keys,
     pub long_cancel_key: bool,
+    /// With none, it came by the Unix socket.
+    pub peer: Option<std::net::SocketAddr>,
 }
 
 pub struct Link {

@@ -3,6 +3,7 @@
 //! The proxy checks the password itself, against the lead's verifier, whatever the nodes' own
 //! `pg_hba.conf` says: they see only the proxy's address.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,12 +13,13 @@ use tokio::net::{TcpStream, UnixStream};
 use tokio::time::timeout;
 
 use super::Server;
+use super::console::{self, Console};
 use super::driver::Session;
 use super::link::{Identity, Link};
 use super::relay::Memory;
 use crate::cluster::Lead;
 use crate::config::PoolMode;
-use crate::net::Socket;
+use crate::net::{ServerTls, Socket};
 use crate::node;
 use crate::wire::backend::{self, Report, authentication, code};
 use crate::wire::scram::{self, Challenge, Keys, Verifier};
@@ -59,17 +61,24 @@ impl<T: Into<Report>> From<T> for Refused {
     }
 }
 
-fn broken(error: std::io::Error) -> Refused {
+pub fn broken(error: std::io::Error) -> Refused {
     Refused(error.get_ref().and_then(|cause| cause.downcast_ref::<Malformed>()).map(|&cause| cause.into()))
 }
 
 struct Client {
     socket: Socket,
-    is_local: bool,
-    is_encrypted: bool,
+    /// With none, it came by the Unix socket.
+    peer: Option<SocketAddr>,
+    tls: Option<Arc<ServerTls>>,
 }
 
-pub async fn serve(server: Arc<Server>, incoming: Incoming) {
+/// Where a client has logged in to.
+enum Entry {
+    Database(Box<(Identity, Link)>),
+    Console(String),
+}
+
+pub async fn serve(server: Arc<Server>, incoming: Incoming, console: Arc<dyn Console>) {
     let deadline = tokio::time::Instant::now() + LOGIN_PATIENCE;
     let Ok(Some((mut client, packet))) = tokio::time::timeout_at(deadline, Box::pin(open(&server, incoming))).await
     else {
@@ -80,7 +89,11 @@ pub async fn serve(server: Arc<Server>, incoming: Incoming) {
         .unwrap_or(Err(Refused(None)));
     let mut socket = client.socket;
     let Refused(farewell) = match logged_in {
-        Ok((identity, link)) => Session::run(&server, &mut socket, identity, link).await,
+        Ok(Entry::Database(entry)) => {
+            let (identity, link) = *entry;
+            Session::run(&server, &mut socket, identity, link).await
+        }
+        Ok(Entry::Console(user)) => Box::pin(console::run(&server, &*console, &mut socket, &user)).await,
         Err(refused) => refused,
     };
     if let Some(report) = farewell {
@@ -91,18 +104,19 @@ pub async fn serve(server: Arc<Server>, incoming: Incoming) {
 
 /// Negotiates TLS, and reads the packet that follows.
 async fn open(server: &Server, incoming: Incoming) -> Option<(Client, Result<Packet, Malformed>)> {
+    let tls = server.tls.load_full();
     let mut client = match incoming {
-        Incoming::Unix(stream) => Client { socket: Socket::new(stream), is_local: true, is_encrypted: false },
+        Incoming::Unix(stream) => Client { socket: Socket::new(stream), peer: None, tls: None },
         Incoming::Tcp(stream) => {
-            let mut first = [0];
-            match &server.tls {
+            let (mut first, peer) = ([0], Some(stream.peer_addr().ok()?));
+            match &tls {
                 Some(tls) if stream.peek(&mut first).await.is_ok() && first == [TLS_HANDSHAKE] => {
                     let stream = tls.acceptor.accept(stream).await.ok()?;
                     // Only a client that named the protocol in the handshake may start this way.
                     stream.get_ref().1.alpn_protocol()?;
-                    Client { socket: Socket::new(stream), is_local: false, is_encrypted: true }
+                    Client { socket: Socket::new(stream), peer, tls: Some(tls.clone()) }
                 }
-                _ => Client { socket: Socket::new(stream), is_local: false, is_encrypted: false },
+                _ => Client { socket: Socket::new(stream), peer, tls: None },
             }
         }
     };
@@ -112,12 +126,12 @@ async fn open(server: &Server, incoming: Incoming) -> Option<(Client, Result<Pac
         if !(8..=PACKET_LENGTH_MAX).contains(&length) {
             return Some((client, Err(Malformed("invalid length of startup packet"))));
         }
-        match (Packet::parse(&client.socket.take(length - 4).await.ok()?), &server.tls) {
-            (Ok(Packet::Tls), Some(tls)) if !client.is_local && !client.is_encrypted => {
+        match (Packet::parse(&client.socket.take(length - 4).await.ok()?), &tls) {
+            (Ok(Packet::Tls), Some(tls)) if client.peer.is_some() && client.tls.is_none() => {
                 client.socket.output.put_u8(b'S');
                 client.socket.flush().await.ok()?;
                 client.socket = Socket::new(tls.acceptor.accept(client.socket.into_stream().ok()?).await.ok()?);
-                client.is_encrypted = true;
+                client.tls = Some(tls.clone());
             }
             (Ok(Packet::Tls | Packet::Gss), _) => client.socket.output.put_u8(b'N'),
             (packet, _) => return Some((client, packet)),
@@ -126,15 +140,11 @@ async fn open(server: &Server, incoming: Incoming) -> Option<(Client, Result<Pac
     None
 }
 
-async fn log_in(
-    server: &Server,
-    client: &mut Client,
-    packet: Result<Packet, Malformed>,
-) -> Result<(Identity, Link), Refused> {
+async fn log_in(server: &Server, client: &mut Client, packet: Result<Packet, Malformed>) -> Result<Entry, Refused> {
     let (version, mut parameters) = match packet? {
         Packet::Start { version, parameters } => (version, parameters),
         Packet::Cancel(key) => {
-            server.cancels.cancel(&key).await;
+            server.registry.cancel(&key).await;
             return Err(Refused(None));
         }
         Packet::Tls | Packet::Gss => return Err(Refused(None)),
@@ -153,21 +163,27 @@ async fn log_in(
             .with(b'H', "Connect to a node directly.")
             .into());
     }
-    if server.cluster.config.tls.as_ref().is_some_and(|tls| tls.required) && !client.is_encrypted && !client.is_local {
+    if server.cluster.live.load().tls.as_ref().is_some_and(|tls| tls.required)
+        && client.tls.is_none()
+        && client.peer.is_some()
+    {
         return Err(
             Report::fatal(code::INVALID_AUTHORIZATION, "this server accepts only connections that use TLS").into()
         );
     }
 
-    let patience = server.cluster.config.timeouts.failover.min(server.cluster.config.timeouts.node + TAKEOVER_TIME);
+    let patience = server.cluster.timeouts().failover.min(server.cluster.timeouts().node + TAKEOVER_TIME);
     let name = String::from_utf8_lossy(&user).into_owned();
-    let verifier = with_lead(server, patience, |lead| {
+    let is_console = database == console::DATABASE && server.cluster.require_database(console::DATABASE).is_err();
+    let verifier = if is_console && name == server.cluster.config.backend.user {
+        // The console must open even while no node can be asked.
+        Some(Verifier::of(server.cluster.live.load().backend.password.expose(), &user, &server.mock_secret))
+    } else {
         let name = &name;
-        async move { lead.verifier(name).await }
-    })
-    .await?;
+        with_lead(server, patience, |lead| async move { lead.verifier(name).await }).await?
+    };
     let verifier = verifier.unwrap_or_else(|| Verifier::mock(&user, &server.mock_secret));
-    let Some(keys) = check_password(server, client, verifier).await? else {
+    let Some(keys) = check_password(client, verifier).await? else {
         metrics::counter!("lockstep_login_failures_total").increment(1);
         return Err(Report::fatal(
             code::INVALID_PASSWORD,
@@ -176,6 +192,9 @@ async fn log_in(
         .into());
     };
     backend::authentication(&mut client.socket.output, authentication::OK, b"");
+    if is_console {
+        return Ok(Entry::Console(name));
+    }
 
     let identity = Identity {
         user: name,
@@ -183,6 +202,7 @@ async fn log_in(
         parameters,
         keys,
         long_cancel_key: version == VERSION_3_2,
+        peer: client.peer,
     };
     let open = |lead| async {
         let mut link = Link::open(lead, &identity).await?;
@@ -192,11 +212,11 @@ async fn log_in(
         Ok(link)
     };
     let link = with_lead(server, patience, open).await?;
-    Ok((identity, link))
+    Ok(Entry::Database(Box::new((identity, link))))
 }
 
 /// A name as the server will take it.
-fn cut_to_name(name: &[u8]) -> String {
+pub fn cut_to_name(name: &[u8]) -> String {
     String::from_utf8_lossy(&name[..name.len().min(63)]).into_owned()
 }
 
@@ -253,8 +273,8 @@ where
     Err(unavailable("Lockstep cannot reach the lead".into()))
 }
 
-async fn check_password(server: &Server, client: &mut Client, verifier: Verifier) -> Result<Option<Keys>, Refused> {
-    let binding = server.tls.as_ref().filter(|_| client.is_encrypted).map(|tls| tls.binding.as_slice());
+async fn check_password(client: &mut Client, verifier: Verifier) -> Result<Option<Keys>, Refused> {
+    let binding = client.tls.as_ref().map(|tls| tls.binding.as_slice());
     let socket = &mut client.socket;
     let mechanisms = [
         binding.map_or(String::new(), |_| format!("{}\0", scram::MECHANISM_WITH_BINDING)),

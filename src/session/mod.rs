@@ -1,12 +1,13 @@
 //! Clients: accepting them, logging them in, and relaying for each.
 
-mod cancel;
+pub mod console;
 mod drawing;
 mod driver;
 mod link;
 mod login;
 mod placing;
 mod recovery;
+mod registry;
 mod relay;
 
 use std::path::PathBuf;
@@ -14,6 +15,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
+use arc_swap::ArcSwapOption;
 use metrics::{Counter, Gauge};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use strum::IntoEnumIterator;
@@ -22,10 +24,12 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::cluster::Cluster;
-use crate::config::PoolMode;
+use crate::config::{Config, PoolMode};
 use crate::ids::Counters;
 use crate::net::{self, ServerTls};
+use console::Console;
 use login::Incoming;
+pub use registry::ClientStatus;
 use relay::Reason;
 
 /// A listener pauses this long when it runs out of file descriptors or the like.
@@ -38,8 +42,8 @@ const RESERVED_DESCRIPTORS: u64 = 512;
 pub struct Server {
     cluster: Arc<Cluster>,
     counters: Arc<Counters>,
-    tls: Option<ServerTls>,
-    cancels: cancel::Registry,
+    pub tls: ArcSwapOption<ServerTls>,
+    pub registry: registry::Registry,
     /// Makes the salts of users who do not exist.
     mock_secret: Vec<u8>,
     /// Tells sessions that the proxy is stopping.
@@ -77,14 +81,14 @@ pub struct Listeners {
 impl Server {
     pub fn new(cluster: Arc<Cluster>, counters: Arc<Counters>) -> anyhow::Result<Arc<Server>> {
         let config = &cluster.config;
-        let tls = config.tls.as_ref().map(|tls| ServerTls::load(&tls.certificate, &tls.key)).transpose()?;
+        let tls = Server::load_tls(config)?.into();
         let mock_secret = [config.admin.token.expose(), config.backend.password.expose()].concat().into_bytes();
         let clients_max = spare_descriptors()? / if config.pool_mode == PoolMode::Session { 2 } else { 1 };
         Ok(Arc::new(Server {
             cluster,
             counters,
             tls,
-            cancels: cancel::Registry::default(),
+            registry: registry::Registry::default(),
             mock_secret,
             stopping: CancellationToken::new(),
             sessions: TaskTracker::new(),
@@ -94,6 +98,14 @@ impl Server {
                 .collect(),
             waiting: metrics::gauge!("lockstep_clients_waiting"),
         }))
+    }
+
+    pub fn load_tls(config: &Config) -> anyhow::Result<Option<Arc<ServerTls>>> {
+        config
+            .tls
+            .as_ref()
+            .map(|tls| ServerTls::load(&tls.certificate, &tls.key, "postgresql").map(Arc::new))
+            .transpose()
     }
 
     pub fn listen(&self) -> anyhow::Result<Listeners> {
@@ -121,7 +133,7 @@ impl Server {
     }
 
     /// Accepts clients until the future is dropped. Their sessions go on.
-    pub async fn accept(self: &Arc<Self>, listeners: Listeners) -> std::convert::Infallible {
+    pub async fn accept(self: &Arc<Self>, listeners: Listeners, console: Arc<dyn Console>) -> std::convert::Infallible {
         loop {
             let incoming = tokio::select! {
                 accepted = listeners.tcp.accept() => accepted.and_then(|(stream, _)| net::tune(&stream).map(|()| Incoming::Tcp(stream))),
@@ -129,7 +141,7 @@ impl Server {
             };
             match incoming {
                 Ok(incoming) if self.sessions.len() >= self.clients_max => incoming.turn_away(),
-                Ok(incoming) => drop(self.sessions.spawn(login::serve(self.clone(), incoming))),
+                Ok(incoming) => drop(self.sessions.spawn(login::serve(self.clone(), incoming, console.clone()))),
                 Err(error) => {
                     tracing::warn!("cannot accept a client: {error}");
                     tokio::time::sleep(ACCEPT_PAUSE).await;

@@ -12,6 +12,7 @@ use tokio::time::{Instant, timeout};
 use super::driver::Session;
 use super::link;
 use super::recovery::Loss;
+use super::registry::Activity;
 use super::relay::Reason;
 use crate::cluster::Visit;
 use crate::config::PoolMode;
@@ -44,6 +45,7 @@ impl Session<'_> {
         if self.link.backend.is_none() && self.link.database.is_closed() {
             return Err(Loss::Silent);
         }
+        self.cancel.show(Activity::Waiting);
         self.relay.context.known = self.link.database.known();
         let mut placement = match self.relay.vet(&self.client.input) {
             _ if std::mem::take(&mut self.has_come_back) => Err(Reason::Retry),
@@ -54,7 +56,7 @@ impl Session<'_> {
         let cluster = &self.server.cluster;
         if let Some(visit) = placement
             .ok()
-            .and_then(|()| cluster.hosts.choose(cluster.config.balancer, &self.link.lead.host, &mut self.streak))
+            .and_then(|()| cluster.hosts.choose(cluster.live.load().balancer, &self.link.lead.host, &mut self.streak))
         {
             placement = self.go_to(visit).await?;
             if placement.is_ok() {
@@ -249,6 +251,7 @@ impl Session<'_> {
 
     /// Gives back what a session does not keep between transactions.
     pub fn release(&mut self) {
+        self.cancel.show(Activity::Idle);
         (self.admission, self.visit, self.has_replayed) = (None, None, false);
         if let Some(Excursion { backend, group, seat: _seat }) = self.end_excursion() {
             group.put(backend);

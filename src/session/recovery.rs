@@ -141,7 +141,7 @@ impl Session<'_> {
             lead.commits.journaled(arrival.index).await;
             Ok(Some(arrival))
         };
-        let concluded = with_lead(self.server, self.server.cluster.config.timeouts.failover, conclude).await;
+        let concluded = with_lead(self.server, self.server.cluster.timeouts().failover, conclude).await;
         let fence = concluded.map_err(|report| unknown(true, &report.to_string()))?;
         self.flight = None;
 
@@ -229,12 +229,13 @@ impl Session<'_> {
         let (identity, memory, old_known) = (&self.identity, &self.relay.memory, &self.link.database.last_known());
         let (config, shares) = (&self.server.cluster.config, self.shares() && !memory.is_pinned());
         let (previous, in_transaction, pid) = (&self.link.lead, self.relay.in_transaction(), self.abandoned_pid.take());
+        let patience = self.server.cluster.timeouts().failover;
         let set_up = |lead: Arc<Lead>| async move {
             // It may still hold locks that the replay needs.
             lead.end_backend(pid.filter(|_| in_transaction), previous).await?;
             let mut link = Link::open(lead.clone(), identity).await?;
             let known = match memory.needs_catalog() {
-                true => link.database.current_known(config.timeouts.failover).await,
+                true => link.database.current_known(patience).await,
                 false => link.database.known(),
             };
             let moves = lead.node.name() != previous.node.name();
@@ -257,7 +258,7 @@ impl Session<'_> {
             Ok((link, statuses, admission))
         };
         let statuses;
-        (self.link, statuses, self.admission) = with_lead(self.server, config.timeouts.failover, set_up).await?;
+        (self.link, statuses, self.admission) = with_lead(self.server, patience, set_up).await?;
         self.attach();
         for (name, value) in statuses {
             self.relay.observe(&name, &value);

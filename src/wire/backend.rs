@@ -22,6 +22,7 @@ pub mod code {
     pub const INVALID_PASSWORD: &str = "28P01";
     pub const NO_SUCH_DATABASE: &str = "3D000";
     pub const SERIALIZATION_FAILURE: &str = "40001";
+    pub const INSUFFICIENT_PRIVILEGE: &str = "42501";
     pub const SYNTAX_ERROR: &str = "42601";
     pub const NO_SUCH_TABLE: &str = "42P01";
     pub const INSUFFICIENT_RESOURCES: &str = "53000";
@@ -39,6 +40,7 @@ pub mod code {
 
 /// The OID of `bigint`.
 pub const INT8: u32 = 20;
+pub const TEXT: u32 = 25;
 
 /// The kinds of Authentication message.
 pub mod authentication {

@@ -56,6 +56,13 @@ impl Verifier {
         })
     }
 
+    /// A verifier for a password that the proxy knows, with the salt that [`Verifier::mock`] would give.
+    pub fn of(password: &str, user: &[u8], secret: &[u8]) -> Verifier {
+        let salt = &sign(secret, user)[..16];
+        let Keys { client, server } = derive(password, salt, const { NonZeroU32::new(DEFAULT_ITERATIONS).unwrap() });
+        Verifier { stored_key: hash(&client), server_key: server, ..Verifier::mock(user, secret) }
+    }
+
     /// A verifier that no password matches, for a user who cannot log in. Its salt is the same
     /// at every attempt, as a real one is.
     pub fn mock(user: &[u8], secret: &[u8]) -> Verifier {

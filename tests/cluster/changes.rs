@@ -35,14 +35,19 @@ fn under_load(port: u16, work: impl FnOnce()) {
         }
     }
     const WRITE: &str = "INSERT INTO t (n) VALUES (0), (1); UPDATE t SET n = n + 1, note = md5(random()::text) WHERE id % 50 = (SELECT max(id) % 50 FROM t);
-        UPDATE t SET id = -id WHERE id = (SELECT max(id) FROM t); DELETE FROM t WHERE id = (SELECT min(id) FROM t) AND n % 2 = 0; SELECT pg_sleep(0.01)";
+        UPDATE t SET id = -id WHERE id = (SELECT max(id) FROM t); DELETE FROM t WHERE id = (SELECT min(id) FROM t) AND n % 2 = 0";
+    const PAUSE: std::time::Duration = std::time::Duration::from_millis(10);
     let is_done = AtomicBool::new(false);
     std::thread::scope(|scope| {
         scope.spawn(|| {
             while !is_done.load(Ordering::SeqCst) {
                 match Session::open(port, "postgres", "postgres") {
-                    Ok(mut session) => while !is_done.load(Ordering::SeqCst) && session.attempt(WRITE).is_ok() {},
-                    Err(_) => std::thread::sleep(std::time::Duration::from_millis(20)),
+                    Ok(mut session) => {
+                        while session.attempt(WRITE).is_ok() && !is_done.load(Ordering::SeqCst) {
+                            std::thread::sleep(PAUSE)
+                        }
+                    }
+                    Err(_) => std::thread::sleep(PAUSE),
                 }
             }
         });
@@ -259,4 +264,29 @@ fn a_dead_webhook_costs_bounded_memory_and_holds_up_no_stop() {
     cluster.serve();
     cluster.await_consumer("hook", "manager");
     assert_eq!(hook.batches().iter().sum::<usize>(), 1 + 60_000);
+}
+
+#[test]
+fn a_consumer_hears_of_a_wrong_name_a_swapped_database_and_a_lost_data_folder() {
+    let wanted = "in_proxy = true\ndatabases = ['app']\ntables = ['t']";
+    let mut cluster = Cluster::with(&format!("{CALM}{}", consumer("feed", "{ file = 'feed.jsonl' }", wanted)));
+    until("the name shows", || cluster.consumer("feed")["error"].to_string().contains("does not exist"));
+    cluster.connect().each(&["CREATE DATABASE app", "CREATE DATABASE next"]);
+    for database in ["app", "next"] {
+        cluster.connect_to(database).run(&format!("{TABLE}; INSERT INTO t (note) VALUES ('{database}')"));
+    }
+    cluster.connect().each(&["DROP DATABASE app WITH (FORCE)", "ALTER DATABASE next RENAME TO app"]);
+    cluster.await_consumer("feed", "manager");
+    let events = cluster.events_in("feed.jsonl");
+    assert_eq!(outline(&events), "n:null n:t c:t n:null n:null t:t r:t");
+    assert_eq!(events[6]["after"]["note"], "next");
+
+    cluster.stop_proxy(Signal::SIGTERM);
+    std::fs::remove_dir_all(cluster.data_dir()).unwrap();
+    cluster.serve();
+    cluster.connect_to("app").run("INSERT INTO t (n) VALUES (1)");
+    until("the gap shows", || cluster.consumer("feed")["error"].to_string().contains("there is a gap"));
+    cluster.cli(&["cdc", "resend", "feed"]).unwrap();
+    cluster.await_consumer("feed", "manager");
+    assert_eq!(outline(&cluster.events_in("feed.jsonl")[7..]), "t:t r:t r:t");
 }

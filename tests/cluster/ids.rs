@@ -144,7 +144,7 @@ fn every_kind_of_rollback_is_refused_until_it_is_repaired() {
         cluster.lead();
         assert_eq!(cluster.connect().fails(NEXT), "55000");
         assert_eq!(cluster.metric("lockstep_id_counters_refused"), 1.0);
-        assert_contains(&cluster.cli(&["status"]).unwrap(), "shop/order");
+        assert_contains(&cluster.cli(&["status"]).unwrap_err(), "shop/order");
         cluster.cli(&["ids", "repair"]).unwrap();
         let last: i64 = advance(cluster, "order", 10).1.parse().unwrap();
         assert!(last - 10 >= mark);

@@ -14,6 +14,7 @@ mod harness;
 mod ids;
 mod large;
 mod membership;
+mod operating;
 mod pools;
 mod protocol;
 mod reads;

@@ -67,3 +67,19 @@ fn nodes_are_reached_by_tls_and_only_under_their_own_names() {
     trusting(&cluster, "impostor.ca");
     assert_contains(&cluster.cli(&["check"]).unwrap_err(), "not valid for name");
 }
+
+#[test]
+fn the_admin_port_speaks_tls_and_a_reload_renews_its_certificate() {
+    let cluster = Cluster::start();
+    certify(&cluster, "admin", "127.0.0.1");
+    cluster.edit("[backend]", "[admin.tls]\ncertificate = 'admin.crt'\nkey = 'admin.key'\nca = 'admin.ca'\n[backend]");
+    cluster.admin("POST", "/v1/reload");
+    let _silent = std::net::TcpStream::connect(("127.0.0.1", cluster.admin_port)).unwrap();
+    assert_contains(&cluster.cli(&["status"]).unwrap(), "active, lead");
+    assert_eq!(cluster.try_http("GET", "/health", None), None);
+
+    certify(&cluster, "admin", "127.0.0.1");
+    assert_contains(&cluster.cli(&["status"]).unwrap_err(), "invalid peer certificate");
+    cluster.signal_proxy(nix::sys::signal::Signal::SIGHUP);
+    until("the new certificate is in use", || cluster.cli(&["health"]).is_ok());
+}

@@ -53,7 +53,7 @@ impl Webhook {
     }
 
     pub fn events(&self) -> Vec<Value> {
-        events(&self.batches.lock().concat())
+        self.batches.lock().iter().flat_map(|batch| events(batch)).collect()
     }
 
     /// How many events each request had.

@@ -1,5 +1,6 @@
 //! Three nodes and a proxy, and the means to break and to check them.
 
+mod browser;
 mod consumer;
 mod disk;
 mod link;
@@ -13,6 +14,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Output};
 use std::time::{Duration, Instant};
 
+pub use browser::Browser;
 pub use consumer::{Webhook, events};
 pub use disk::SmallDisk;
 use lockstep::sandbox::{self, Sandbox};
@@ -121,8 +123,13 @@ impl Cluster {
 
     /// Gives a node a weight in the configuration.
     pub fn weigh(&self, name: &str, weight: u16) {
-        let (text, line) = (fs::read_to_string(&self.config).unwrap(), format!("name = \"{name}\"\n"));
-        fs::write(&self.config, text.replace(&line, &format!("{line}weight = {weight}\n"))).unwrap();
+        let line = format!("name = \"{name}\"\n");
+        self.edit(&line, &format!("{line}weight = {weight}\n"));
+    }
+
+    /// Replaces a part of the configuration.
+    pub fn edit(&self, from: &str, to: &str) {
+        fs::write(&self.config, fs::read_to_string(&self.config).unwrap().replace(from, to)).unwrap();
     }
 
     /// Runs one of the examples in place of `lockstep`. A plain `cargo test` builds them.
@@ -136,7 +143,7 @@ impl Cluster {
 
     pub fn command(&self, arguments: &[&str]) -> Command {
         let mut command = Command::new(&self.executable);
-        command.args(arguments).arg("--config").arg(&self.config);
+        command.arg("--config").arg(&self.config).args(arguments);
         command
     }
 

@@ -1,5 +1,7 @@
 //! Sockets: TCP, Unix and TLS behind one buffered type, which both clients and nodes use.
 
+mod http;
+
 use std::future::poll_fn;
 use std::io;
 use std::path::Path;
@@ -11,6 +13,7 @@ use std::time::Duration;
 use anyhow::Context as _;
 use aws_lc_rs::digest;
 use bytes::{Buf, Bytes, BytesMut};
+pub use http::{Courier, http_agent};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
@@ -149,30 +152,7 @@ pub fn tune(stream: &TcpStream) -> io::Result<()> {
     SockRef::from(stream).set_tcp_keepalive(&keepalive)
 }
 
-/// A blocking HTTP client that goes straight to its server, follows no redirect, and takes any status.
-pub fn http_agent(timeout: Option<Duration>) -> ureq::Agent {
-    let tls = ureq::tls::TlsConfig::builder()
-        .unversioned_rustls_crypto_provider(Arc::new(default_provider()))
-        .root_certs(ureq::tls::RootCerts::PlatformVerifier);
-    ureq::Agent::config_builder()
-        .proxy(None)
-        .max_redirects(0)
-        .http_status_as_error(false)
-        .timeout_global(timeout)
-        .tls_config(tls.build())
-        .build()
-        .into()
-}
-
-/// Why a request failed, without its URL, which can hold a secret.
-pub fn http_failure(error: &ureq::Error) -> String {
-    match error {
-        ureq::Error::BadUri(_) | ureq::Error::RequireHttpsOnly(_) => "its URL cannot be used".into(),
-        other => other.to_string(),
-    }
-}
-
-/// TLS towards clients.
+/// TLS towards clients, or on the admin port.
 #[derive(Clone)]
 pub struct ServerTls {
     pub acceptor: TlsAcceptor,
@@ -180,7 +160,7 @@ pub struct ServerTls {
 }
 
 impl ServerTls {
-    pub fn load(certificate: &Path, key: &Path) -> anyhow::Result<ServerTls> {
+    pub fn load(certificate: &Path, key: &Path, protocol: &str) -> anyhow::Result<ServerTls> {
         let chain = certificates(certificate)?;
         let binding = channel_binding(&chain[0]);
         let private = PrivateKeyDer::from_pem_file(key)
@@ -190,7 +170,7 @@ impl ServerTls {
             .with_no_client_auth()
             .with_single_cert(chain, private)
             .with_context(|| format!("{} does not go with {}", key.display(), certificate.display()))?;
-        config.alpn_protocols = vec![b"postgresql".into()];
+        config.alpn_protocols = vec![protocol.into()];
         Ok(ServerTls { acceptor: Arc::new(config).into(), binding })
     }
 }

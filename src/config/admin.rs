@@ -1,0 +1,82 @@
+//! The `[admin]` and `[events]` tables, and webhooks.
+
+use std::net::SocketAddr;
+use std::num::NonZeroU32;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use serde::Deserialize;
+use ureq::http::Uri;
+
+use super::{Secret, loopback, positive_duration};
+
+/// The `[admin]` table.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Admin {
+    /// Where the admin port listens.
+    #[serde(default = "loopback::<6480>")]
+    pub listen: SocketAddr,
+    /// Where commands find it, if not at that address.
+    pub url: Option<String>,
+    /// The bearer token.
+    pub token: Secret,
+    /// A token that shows the cluster's state and changes nothing.
+    pub read_token: Option<Secret>,
+    /// With this, it speaks only HTTPS.
+    pub tls: Option<AdminTls>,
+}
+
+/// The `[admin.tls]` table.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct AdminTls {
+    /// A PEM file with the certificate chain.
+    pub certificate: PathBuf,
+    /// A PEM file with its private key.
+    pub key: PathBuf,
+    /// A PEM file of the authorities that commands trust, in place of the system's.
+    pub ca: Option<PathBuf>,
+}
+
+/// The `[events]` table.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Events {
+    /// It gets each event in a request of its own.
+    pub webhook: Option<Webhook>,
+}
+
+/// An HTTP server that takes events by POST.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Webhook {
+    /// It can hold a secret of its own.
+    pub url: Secret,
+    /// A bearer token.
+    pub token: Option<Secret>,
+    /// The most change events in one request.
+    #[serde(default = "default_batch_size")]
+    pub batch_size: NonZeroU32,
+    /// How long one request may take.
+    #[serde(default = "default_timeout", deserialize_with = "positive_duration")]
+    pub timeout: Duration,
+}
+
+impl Webhook {
+    pub(super) fn read_secrets(&mut self, folder: &Path) -> Result<(), (usize, String)> {
+        self.token.iter_mut().chain([&mut self.url]).try_for_each(|secret| secret.read(folder))?;
+        match self.url.expose().parse::<Uri>() {
+            Ok(uri) if matches!(uri.scheme_str(), Some("http" | "https")) => Ok(()),
+            _ => Err(self.url.fault("a webhook's address must be a whole http:// or https:// URL")),
+        }
+    }
+}
+
+fn default_batch_size() -> NonZeroU32 {
+    const { NonZeroU32::new(1000).unwrap() }
+}
+
+fn default_timeout() -> Duration {
+    Duration::from_secs(10)
+}
