@@ -15,13 +15,13 @@ x-node: &node
 services:
   a:
     <<: *node
-    volumes: [a:/var/lib/postgresql/data]
+    volumes: [data-a:/var/lib/postgresql/data]
   b:
     <<: *node
-    volumes: [b:/var/lib/postgresql/data]
+    volumes: [data-b:/var/lib/postgresql/data]
   c:
     <<: *node
-    volumes: [c:/var/lib/postgresql/data]
+    volumes: [data-c:/var/lib/postgresql/data]
   lockstep:
     build:
       context: .
@@ -43,7 +43,7 @@ services:
       c: { condition: service_healthy }
 
 volumes:
-  a:
-  b:
-  c:
+  data-a:
+  data-b:
+  data-c:
   lockstep:

@@ -167,7 +167,7 @@ impl Worker<'_> {
         }
         for change in record.database_changes() {
             if let DatabaseChange::Rename { from, to } = change
-                && (pending.remove(from).is_some() || !self.filter.wants_database(from))
+                && (pending.contains_key(from) || !self.filter.wants_database(from))
                 && self.filter.wants_database(to)
             {
                 pending.insert(to.clone(), Vec::new());
@@ -198,6 +198,8 @@ impl Worker<'_> {
     /// Sends the tables of one database that are due, at their place among the records. If the snapshot
     /// fails, they stay due.
     fn send_snapshot(&mut self) -> Result {
+        // A failure goes back to the last commit, so nothing may have been delivered since.
+        self.commit()?;
         let mut failure = None;
         if let Err(error) = self.try_snapshot(&mut failure) {
             failure.map_or(Ok(()), Err)?;
@@ -220,9 +222,12 @@ impl Worker<'_> {
                 .map(|name| (name.clone(), Vec::new()))
                 .collect();
         }
-        if self.state.pending.keys().any(|database| !existing.contains(database)) && self.state.index < last {
-            // The records up to there say whether it was renamed.
-            return vital(self.deliver(last).map(drop));
+        // The records up to `last` say whether a database that is gone was renamed.
+        while self.state.pending.keys().any(|database| !existing.contains(database)) && self.state.index < last {
+            vital(self.deliver(last).map(drop))?;
+            if self.surroundings.must_yield() || self.state.needs_all {
+                return Ok(());
+            }
         }
         self.state.pending.retain(|database, _| existing.contains(database));
         let Some((database, tables)) = self.state.pending.first_key_value() else { return vital(self.commit()) };

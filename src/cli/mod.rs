@@ -23,7 +23,7 @@ use tracing_subscriber::EnvFilter;
 
 use crate::admin::client::{Client, Unreachable};
 use crate::cdc::Manager;
-use crate::config::Config;
+use crate::config::{Admin, Config};
 use crate::recovery::Catalogue;
 
 /// What a program that embeds the proxy can add to it.
@@ -106,7 +106,7 @@ pub fn main_with(extensions: Extensions) -> ExitCode {
             &std::env::var("LOCKSTEP_TOKEN").ok().context("put the admin token in LOCKSTEP_TOKEN")?,
             None,
         ),
-        None => Client::of(&config()?.admin),
+        None => Client::of(&Admin::load(&file)?),
     };
     let outcome = match command {
         Command::Init(arguments) => init::run(&file, arguments),

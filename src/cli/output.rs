@@ -1,8 +1,10 @@
 //! What commands print: tables for people, or the proxy's own answer for programs.
 
 use std::io::Write;
+use std::time::Duration;
 
 use comfy_table::{Table, presets};
+use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::Value;
 
 #[derive(Clone, Copy)]
@@ -26,6 +28,17 @@ impl Output {
         let rows = answer.as_array().into_iter().flatten().map(|item| columns.map(|column| cell(&item[column])));
         self.show(answer, table(columns, rows))
     }
+}
+
+/// Shows on a terminal that work of unknown length goes on.
+pub fn with_spinner<T>(what: &'static str, work: impl FnOnce() -> anyhow::Result<T>) -> anyhow::Result<T> {
+    let spinner = ProgressBar::new_spinner()
+        .with_style(ProgressStyle::with_template("{spinner} {msg}, {elapsed}")?)
+        .with_message(what);
+    spinner.enable_steady_tick(Duration::from_millis(100));
+    let outcome = work();
+    spinner.finish_and_clear();
+    outcome
 }
 
 /// A value for the terminal. Names come from users, so control characters are spelt out.

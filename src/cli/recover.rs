@@ -6,7 +6,7 @@ use anyhow::ensure;
 use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::{Value, json};
 
-use super::output::{Output, Unwell, cell, table};
+use super::output::{Output, Unwell, cell, table, with_spinner};
 use crate::admin::client::{Client, encoded};
 use crate::cluster::{NodeStatus, Verdict};
 use crate::recovery::Report;
@@ -83,7 +83,7 @@ fn describe(node: &str, report: Report) -> String {
 }
 
 pub fn verify(client: &Client, output: Output) -> anyhow::Result<()> {
-    let answer = client.post("/v1/verify", &Value::Null)?;
+    let answer = with_spinner("comparing the nodes", || client.call("POST", "/v1/verify"))?;
     let Verdict { identical, nodes, differences } = serde_json::from_value(answer.clone())?;
     let text = match identical {
         true if nodes.is_empty() => "no follower is active, so there is nothing to compare".into(),

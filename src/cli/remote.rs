@@ -6,7 +6,7 @@ use anyhow::{bail, ensure};
 use clap::Subcommand;
 use serde_json::{Value, json};
 
-use super::output::{Output, Unwell, cell, table};
+use super::output::{Output, Unwell, cell, table, with_spinner};
 use super::{cdc, ids, recover};
 use crate::admin::Problem;
 use crate::admin::client::{Client, encoded};
@@ -17,6 +17,8 @@ use crate::config::Config;
 pub enum Command {
     /// Show the state of each node, and what is wrong. It exits with 3 if anything is
     Status,
+    /// List what is wrong, and what to do about it
+    Problems,
     /// Exit with 0 if the proxy takes writes
     Health,
     /// List the cluster's recent events
@@ -130,6 +132,7 @@ pub fn run(
     };
     match command {
         Command::Status => status(client, output),
+        Command::Problems => output.list(&get("/v1/problems")?, ["what", "fix"]),
         Command::Health => match client.is_healthy()? {
             true => output.show(&json!({ "writable": true }), "the proxy takes writes"),
             false => bail!(Unwell("the proxy takes no writes: run \"lockstep status\"")),
@@ -154,7 +157,10 @@ pub fn run(
         }
         Command::Resume => output.show(&post("/v1/resume")?, "resumed"),
         Command::Reload => {
-            let answer = post("/v1/reload")?;
+            let hint = |error: anyhow::Error| {
+                error.context("cannot reload (after a change of the admin port's token or TLS, send the proxy SIGHUP)")
+            };
+            let answer = client.call("GET", "/v1/databases").map_err(hint).and_then(|_| post("/v1/reload"))?;
             let left = answer["needs_restart"]
                 .as_array()
                 .into_iter()
@@ -189,10 +195,12 @@ pub fn run(
         Command::Cdc { command } => cdc::run(config, client, command, output),
         Command::Ids { command } => ids::run(client, command, output),
         Command::Verify => recover::verify(client, output),
-        Command::Image => post("/v1/images")
+        Command::Image => with_spinner("taking an image", || post("/v1/images"))
             .and_then(|answer| output.show(&answer, format!("the image is in {}", cell(&answer["folder"])))),
         Command::Restore { until, host, port } => {
-            let answer = client.post("/v1/restore", &json!({ "host": host, "port": port, "until": until }))?;
+            let answer = with_spinner("restoring", || {
+                client.post("/v1/restore", &json!({ "host": host, "port": port, "until": until }))
+            })?;
             let positions = answer["positions"].as_object().into_iter().flatten();
             output.show(
                 &answer,

@@ -52,6 +52,16 @@ impl Cluster {
         self.hosts.is_paused.load(Ordering::SeqCst)
     }
 
+    pub async fn await_resumption(&self) {
+        loop {
+            let resumed = self.hosts.resumed.notified();
+            if !self.is_paused() {
+                return;
+            }
+            resumed.await;
+        }
+    }
+
     /// Holds new transactions back. Gives how many are still open once they have had time to finish.
     pub async fn pause(&self) -> usize {
         if !self.hosts.is_paused.swap(true, Ordering::SeqCst) {
@@ -70,7 +80,10 @@ impl Cluster {
 
     /// Takes on a new configuration, as far as that needs no restart. If this fails, nothing has changed.
     pub async fn reconfigure(&self, mut config: Config) -> anyhow::Result<()> {
-        config.backend.user.clone_from(&self.config.backend.user);
+        // Another user takes a restart, and its password goes with it.
+        if config.backend.user != self.config.backend.user {
+            config.backend.clone_from(&self.live.load().backend);
+        }
         if let Some(lead) =
             self.current_lead().filter(|_| config.backend.password.expose() != self.access.password.load().expose())
         {

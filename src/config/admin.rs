@@ -8,7 +8,7 @@ use std::time::Duration;
 use serde::Deserialize;
 use ureq::http::Uri;
 
-use super::{Secret, loopback, positive_duration};
+use super::{Error, Secret, loopback, positive_duration};
 
 /// The `[admin]` table.
 #[derive(Clone, Debug, Deserialize)]
@@ -49,7 +49,7 @@ pub struct Events {
 
 /// An HTTP server that takes events by POST.
 #[derive(Clone, Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[serde(deny_unknown_fields, expecting = r#"a table such as { url = "…" }"#)]
 pub struct Webhook {
     /// It can hold a secret of its own.
     pub url: Secret,
@@ -61,6 +61,27 @@ pub struct Webhook {
     /// How long one request may take.
     #[serde(default = "default_timeout", deserialize_with = "positive_duration")]
     pub timeout: Duration,
+}
+
+impl Admin {
+    /// Reads this table alone, so that commands need none of the proxy's other secrets.
+    pub fn load(file: &Path) -> Result<Admin, Error> {
+        #[derive(Deserialize)]
+        struct Part {
+            admin: Admin,
+        }
+        let text = super::read(file)?;
+        let resolve = |Part { mut admin }| admin.resolve(file.parent().unwrap_or(Path::new(""))).map(|()| admin);
+        super::decode(&text).and_then(resolve).map_err(|fault| super::invalid(&text, file, fault))
+    }
+
+    /// Fetches the admin token, and has paths start at `folder`.
+    pub(super) fn resolve(&mut self, folder: &Path) -> Result<(), (usize, String)> {
+        let files =
+            self.tls.iter_mut().flat_map(|tls| [&mut tls.certificate, &mut tls.key].into_iter().chain(&mut tls.ca));
+        files.for_each(|path| *path = folder.join(&*path));
+        self.token.read(folder)
+    }
 }
 
 impl Webhook {

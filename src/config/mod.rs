@@ -215,19 +215,13 @@ pub enum Error {
 impl Config {
     /// Reads and checks a file. Relative paths in it start at the file's folder.
     pub fn load(file: &Path) -> Result<Config, Error> {
-        let text = std::fs::read_to_string(file).map_err(|cause| Error::Unreadable { file: file.into(), cause })?;
-        Config::parse(&text, file)
+        Config::parse(&read(file)?, file)
     }
 
     /// Checks `text` as if it were the content of `file`.
     pub fn parse(text: &str, file: &Path) -> Result<Config, Error> {
-        let invalid = |(offset, cause): (usize, String)| Error::Invalid {
-            file: file.into(),
-            line: 1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count(),
-            cause,
-        };
-        let mut config: Config = toml::from_str(text)
-            .map_err(|error| invalid((error.span().map_or(0, |span| span.start), error.message().to_owned())))?;
+        let invalid = |fault| invalid(text, file, fault);
+        let mut config: Config = decode(text).map_err(invalid)?;
         config.validate().map_err(invalid)?;
 
         let folder = file.parent().unwrap_or(Path::new(""));
@@ -239,13 +233,7 @@ impl Config {
             .iter_mut()
             .filter_map(|consumer| if let Destination::File(path) = &mut consumer.sink { Some(path) } else { None });
         let tls_files = config.tls.iter_mut().flat_map(|tls| [&mut tls.certificate, &mut tls.key]);
-        let admin_files = config
-            .admin
-            .tls
-            .iter_mut()
-            .flat_map(|tls| [&mut tls.certificate, &mut tls.key].into_iter().chain(&mut tls.ca));
         for path in tls_files
-            .chain(admin_files)
             .chain(sinks)
             .chain(&mut config.backend.tls_ca)
             .chain(&mut config.socket_dir)
@@ -262,12 +250,9 @@ impl Config {
             if let Destination::Webhook(webhook) = &mut consumer.sink { Some(webhook) } else { None }
         });
         sinks.chain(&mut self.events.webhook).try_for_each(|webhook| webhook.read_secrets(folder))?;
-        let Admin { token, read_token, .. } = &mut self.admin;
-        [token, &mut self.backend.password]
-            .into_iter()
-            .chain(read_token)
-            .chain(&mut self.ids.token)
-            .try_for_each(|secret| secret.read(folder))
+        self.admin.resolve(folder)?;
+        let others = self.admin.read_token.iter_mut().chain(&mut self.ids.token);
+        others.chain([&mut self.backend.password]).try_for_each(|secret| secret.read(folder))
     }
 
     fn validate(&self) -> Result<(), (usize, String)> {
@@ -365,6 +350,32 @@ impl Default for Timeouts {
     }
 }
 
+fn read(file: &Path) -> Result<String, Error> {
+    std::fs::read_to_string(file).map_err(|cause| Error::Unreadable { file: file.into(), cause })
+}
+
+/// A text where something else belongs is not quoted in the error, since it may be a secret.
+fn decode<T: serde::de::DeserializeOwned>(text: &str) -> Result<T, (usize, String)> {
+    toml::from_str(text).map_err(|error| {
+        let message = error.message();
+        let expected = message
+            .rsplit_once(", expected ")
+            .filter(|_| message.starts_with("invalid type: string") || message.contains("://"));
+        (
+            error.span().map_or(0, |span| span.start),
+            expected.map_or(message.into(), |(_, what)| format!("found text, expected {what}")),
+        )
+    })
+}
+
+fn invalid(text: &str, file: &Path, (offset, cause): (usize, String)) -> Error {
+    Error::Invalid {
+        file: file.into(),
+        line: 1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count(),
+        cause,
+    }
+}
+
 fn positive_duration<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
     let duration: Duration = humantime_serde::deserialize(deserializer)?;
     if duration.is_zero() { Err(serde::de::Error::custom("a time-out must be longer than zero")) } else { Ok(duration) }
@@ -458,8 +469,13 @@ mod tests {
     }
 
     #[test]
-    fn a_broken_password_line_is_not_quoted() {
+    fn a_secret_in_a_broken_line_is_not_quoted() {
         let error = parse(&SMALLEST.replace("'hunter2'", "'hunter2")).unwrap_err();
         assert!(error.contains("line 5") && !error.contains("hunter2"), "{error}");
+        for line in ["[events]\nwebhook = 'https://h/hunter2'", "[[consumers]]\nname = 'c'\nsink = 'https://h/hunter2'"]
+        {
+            let error = parse(&format!("{SMALLEST}{line}")).unwrap_err();
+            assert!(error.contains("found text, expected") && !error.contains("hunter2"), "{error}");
+        }
     }
 }

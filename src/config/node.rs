@@ -24,7 +24,7 @@ pub struct Node {
 
 /// A node as admins write it.
 #[derive(Deserialize, schemars::JsonSchema)]
-#[serde(deny_unknown_fields)]
+#[serde(deny_unknown_fields, expecting = "a node with a name and a host")]
 pub struct NodeEntry {
     name: String,
     /// A host name, an address, or the folder of a Unix socket.

@@ -34,6 +34,10 @@ pub struct Excursion {
     pub seat: Seat,
 }
 
+fn cancellation() -> Report {
+    Report::error(code::QUERY_CANCELED, "canceling statement due to user request")
+}
+
 impl Session<'_> {
     /// Whether it gives its backend on the lead back between transactions, when it can.
     pub fn shares(&self) -> bool {
@@ -46,6 +50,9 @@ impl Session<'_> {
             return Err(Loss::Silent);
         }
         self.cancel.show(Activity::Waiting);
+        if self.server.cluster.is_paused() {
+            return Box::pin(self.sit_out_pause()).await;
+        }
         self.relay.context.known = self.link.database.known();
         let mut placement = match self.relay.vet(&self.client.input) {
             _ if std::mem::take(&mut self.has_come_back) => Err(Reason::Retry),
@@ -75,6 +82,20 @@ impl Session<'_> {
             Err(reason) => self.server.stays[reason as usize].increment(1),
         }
         Ok(())
+    }
+
+    /// Waits for the end of an admin's pause, or for a cancel. It takes no seat and is no node's load meanwhile.
+    async fn sit_out_pause(&mut self) -> Result<(), Loss> {
+        let (cluster, cancel) = (&self.server.cluster, self.cancel.clone());
+        let cancelled = cancel.unaimed.notified();
+        cancel.aim_at(None);
+        let is_cancelled = self
+            .queue(async {
+                tokio::select! { () = cluster.await_resumption() => false, () = cancelled => true }
+            })
+            .await;
+        cancel.aim_at(self.link.backend.as_deref());
+        if is_cancelled? { self.refuse(cancellation()) } else { Ok(()) }
     }
 
     async fn admit(&mut self) -> Result<(), Loss> {
@@ -110,7 +131,7 @@ impl Session<'_> {
                     let message = format!("all {} pooled connections of this role and database stayed busy for {:?}", limits.size, limits.wait);
                     Report::error(code::TOO_MANY_CONNECTIONS, message).with(b'H', "Look for transactions that stay open, or raise pool.size or pool.wait.")
                 }),
-                () = cancel.unaimed.notified() => Err(Report::error(code::QUERY_CANCELED, "canceling statement due to user request")),
+                () = cancel.unaimed.notified() => Err(cancellation()),
             }
         };
         self.queue(wait).await

@@ -98,21 +98,29 @@ fn the_console_toggles_nodes_for_superusers_even_while_none_leads() {
 }
 
 #[test]
-fn a_pause_holds_transactions_through_a_failover_until_it_ends() {
-    let cluster = Cluster::start();
-    let mut session = cluster.connect();
-    session.run("CREATE TABLE t (id int)");
-    assert_contains(&cluster.cli(&["pause"]).unwrap(), "with 0 transactions");
-    std::thread::scope(|scope| {
-        let held = scope.spawn(|| session.run("INSERT INTO t VALUES (1) RETURNING id"));
-        until("the client waits", || cluster.admin("GET", "/v1/clients")[0]["state"] == "waiting");
+fn a_pause_holds_transactions_through_a_failover_until_it_ends_or_they_are_cancelled() {
+    for mode in ["session", "transaction"] {
+        let cluster = Cluster::with(&format!("pool_mode = '{mode}'\n{CALM}"));
+        let (mut session, mut impatient) = (cluster.connect(), cluster.connect());
+        session.run("CREATE TABLE t (id int)");
+        assert_contains(&cluster.cli(&["pause"]).unwrap(), "with 0 transactions");
+        let (cancel, waiting) =
+            (impatient.0.cancel_token(), || cluster.http("GET", "/v1/clients").1.matches("waiting").count());
+        let held = std::thread::spawn(move || session.run("INSERT INTO t VALUES (1) RETURNING id"));
+        let cancelled = std::thread::spawn(move || (impatient.fails("INSERT INTO t VALUES (2)"), impatient));
+        until("both wait", || waiting() == 2);
+        assert!(cluster.admin("GET", "/v1/pools").as_array().unwrap().iter().all(|pool| pool["busy"] == 0));
+        cancel.cancel_query(postgres::NoTls).unwrap();
+        let (state, mut impatient) = cancelled.join().unwrap();
+        assert_eq!(state, "57014");
+
         cluster.node("a").kill();
         cluster.await_state("a", "failed");
-        let (count, status) = (cluster.lead().sql("SELECT count(*) FROM t"), cluster.cli(&["status"]));
+        assert_eq!(cluster.lead().sql("SELECT count(*) FROM t"), "0");
+        assert_contains(&cluster.cli(&["problems"]).unwrap(), "lockstep resume");
         cluster.cli(&["resume"]).unwrap();
-        assert_eq!((count.as_str(), held.join().unwrap().as_str()), ("0", "1"));
-        assert_contains(&status.unwrap_err(), "lockstep resume");
-    });
+        assert_eq!([held.join().unwrap(), impatient.run("TABLE t")], ["1", "1"]);
+    }
 }
 
 #[test]
