@@ -157,6 +157,7 @@ pub struct ClientTls {
 #[serde(deny_unknown_fields)]
 pub struct Backend {
     /// A superuser on every node.
+    #[serde(deserialize_with = "role_name")]
     pub user: String,
     /// That user's password.
     pub password: Secret,
@@ -361,10 +362,19 @@ fn decode<T: serde::de::DeserializeOwned>(text: &str) -> Result<T, (usize, Strin
         let expected = message
             .rsplit_once(", expected ")
             .filter(|_| message.starts_with("invalid type: string") || message.contains("://"));
-        (
-            error.span().map_or(0, |span| span.start),
-            expected.map_or(message.into(), |(_, what)| format!("found text, expected {what}")),
-        )
+        let span = error.span().unwrap_or_default();
+        let cause = match expected {
+            _ if text
+                .get(..span.end)
+                .and_then(|text| text.lines().last())
+                .is_some_and(|line| line.contains('\u{a0}')) =>
+            {
+                format!("{message}. The line has a no-break space")
+            }
+            Some((_, what)) => format!("found text, expected {what}"),
+            None => message.into(),
+        };
+        (span.start, cause)
     })
 }
 
@@ -379,6 +389,11 @@ fn invalid(text: &str, file: &Path, (offset, cause): (usize, String)) -> Error {
 fn positive_duration<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
     let duration: Duration = humantime_serde::deserialize(deserializer)?;
     if duration.is_zero() { Err(serde::de::Error::custom("a time-out must be longer than zero")) } else { Ok(duration) }
+}
+
+fn role_name<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
+    let name = String::deserialize(deserializer)?;
+    if name.is_empty() { Err(serde::de::Error::custom("the user must not be empty")) } else { Ok(name) }
 }
 
 fn loopback<const PORT: u16>() -> SocketAddr {
@@ -437,6 +452,7 @@ mod tests {
                 SMALLEST.replace("'t'", "{ env = 'NOT_SET_ANYWHERE' }"),
                 "/etc/l.toml, line 2: cannot read the variable NOT_SET_ANYWHERE",
             ),
+            (SMALLEST.replace("'u'", "''"), "/etc/l.toml, line 4: the user must not be empty"),
             (SMALLEST.replace("'t'", "12345"), "/etc/l.toml, line 2: write a secret as"),
             (
                 SMALLEST.replace("host = 'h'", "url = 'postgres://u:hunter2@h'"),
@@ -447,6 +463,12 @@ mod tests {
             let error = parse(&text).unwrap_err();
             assert!(error.starts_with(expected), "{error}");
         }
+    }
+
+    #[test]
+    fn a_no_break_space_is_named() {
+        let error = parse(&SMALLEST.replace("user = ", "user =\u{a0}")).unwrap_err();
+        assert!(error.contains("line 4") && error.ends_with("no-break space"), "{error}");
     }
 
     #[test]
