@@ -364,11 +364,7 @@ fn decode<T: serde::de::DeserializeOwned>(text: &str) -> Result<T, (usize, Strin
             .filter(|_| message.starts_with("invalid type: string") || message.contains("://"));
         let span = error.span().unwrap_or_default();
         let cause = match expected {
-            _ if text
-                .get(..span.end)
-                .and_then(|text| text.lines().last())
-                .is_some_and(|line| line.contains('\u{a0}')) =>
-            {
+            _ if text.lines().nth(line_at(text, span.start) - 1).is_some_and(|line| line.contains('\u{a0}')) => {
                 format!("{message}. The line has a no-break space")
             }
             Some((_, what)) => format!("found text, expected {what}"),
@@ -378,12 +374,12 @@ fn decode<T: serde::de::DeserializeOwned>(text: &str) -> Result<T, (usize, Strin
     })
 }
 
+fn line_at(text: &str, offset: usize) -> usize {
+    1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count()
+}
+
 fn invalid(text: &str, file: &Path, (offset, cause): (usize, String)) -> Error {
-    Error::Invalid {
-        file: file.into(),
-        line: 1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count(),
-        cause,
-    }
+    Error::Invalid { file: file.into(), line: line_at(text, offset), cause }
 }
 
 fn positive_duration<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {

@@ -180,6 +180,8 @@ fn settings_roles_and_policies_hold_on_a_follower_and_pass_to_nobody() {
         assert_eq!(y.run(look), "b|clerk|1970-01-01 09:00:00+09|f|y");
         assert_eq!(plain.run(look), "b|postgres|1970-01-01 09:00:00+09|t|xy");
     }
+    plain.each(&["SET datestyle = sql", "SET datestyle = ymd", "SET datestyle = dmy"]);
+    assert_eq!(plain.run("SELECT node, date '1-2-2030' FROM here"), "b|01/02/2030");
     x.each(&["BEGIN READ ONLY", "SET LOCAL app.tenant = y"]);
     assert_eq!(x.run(look), "b|clerk|1970-01-01 00:00:00+00|f|y");
     // A catalog query moves the transaction to the lead, as it stands.

@@ -364,12 +364,18 @@ impl Memory {
     }
 }
 
+/// DateStyle has two parts, and a SET that names one keeps the other.
+fn replaces(later: &Prepared, earlier: &Prepared) -> bool {
+    let is_partial = matches!(&later.statement.kind, Kind::Set(name) if name == "datestyle");
+    later.statement.kind == earlier.statement.kind && (!is_partial || later.as_query() == earlier.as_query())
+}
+
 fn remember(settings: &mut Vec<Arc<Prepared>>, setting: Arc<Prepared>) {
     // A role that is no longer in force may be what allowed a setting that is.
     let is_role = matches!(&setting.statement.kind, Kind::Set(name) if name == "role");
-    settings.retain(|earlier| is_role || earlier.statement.kind != setting.statement.kind);
+    settings.retain(|earlier| is_role || !replaces(&setting, earlier));
     settings.push(setting);
     settings.reverse();
-    settings.dedup_by(|earlier, later| earlier.statement.kind == later.statement.kind);
+    settings.dedup_by(|earlier, later| replaces(later, earlier));
     settings.reverse();
 }
