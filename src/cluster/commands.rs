@@ -185,7 +185,13 @@ impl Cluster {
     async fn finish_activation(&self, name: &str, outcome: Result<Report, String>) -> Result<Report> {
         let outcome = match outcome {
             Ok(report) => self.await_active(name).await.map(|()| report),
-            failure => failure,
+            failure => {
+                // The reason comes first, and the state that goes with it a moment later.
+                let mut members = self.roster.members.subscribe();
+                let shown = members.wait_for(|members| members.state(name) != Some(State::Syncing));
+                drop(tokio::time::timeout(self.timeouts().node, shown).await);
+                failure
+            }
         };
         outcome.map_err(|reason| CommandError::Conflict(format!("node {name} cannot be activated: {reason}")))
     }

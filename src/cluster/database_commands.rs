@@ -5,9 +5,13 @@
 //! restart, whatever has changed is recorded in the home database's history.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::future::join_all;
 use tokio::sync::OwnedMutexGuard;
+use tokio::task::JoinHandle;
+use tokio::time::sleep;
+use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::Cluster;
 use super::commits::Arrival;
@@ -18,10 +22,14 @@ use crate::node::{self, HOME, install, requirements, slots};
 use crate::sql::statement::{DatabaseCommand, Failure};
 use crate::wire::backend::code;
 
+const LATECOMER_INTERVAL: Duration = Duration::from_millis(250);
+
 /// The right to run one such statement. Dropping it lets the proxy back into the database.
 pub struct Permit {
     lead: Arc<Lead>,
     subject: Option<Arc<Database>>,
+    /// The task that keeps the proxy's connections out of the subject, and what stops it.
+    doorman: Option<(JoinHandle<()>, DropGuard)>,
     _alone: OwnedMutexGuard<()>,
 }
 
@@ -36,8 +44,12 @@ impl Cluster {
                 "Try again.",
             )
         };
-        let mut permit =
-            Permit { lead: lead.clone(), subject: None, _alone: lead.changing_databases.clone().lock_owned().await };
+        let mut permit = Permit {
+            lead: lead.clone(),
+            subject: None,
+            doorman: None,
+            _alone: lead.changing_databases.clone().lock_owned().await,
+        };
         let creates = matches!(command, DatabaseCommand::Create { .. });
 
         // The proxy does not leave a database for someone whose statement will be refused anyway.
@@ -93,8 +105,17 @@ impl Cluster {
             // DROP DATABASE fails at once if the slot is still in use.
             let mut home = lead.node.connect(HOME).await.map_err(trouble)?;
             while slots::end_connections(&mut home, Some(subject)).await.map_err(trouble)? > 0 {
-                tokio::time::sleep(std::time::Duration::from_millis(2)).await;
+                sleep(Duration::from_millis(2)).await;
             }
+            // One that was still logging in did not show. The statement waits five seconds for it to go.
+            let (stop, subject) = (CancellationToken::new(), subject.to_owned());
+            let guard = stop.clone().drop_guard();
+            let keep_out = async move {
+                while stop.run_until_cancelled(sleep(LATECOMER_INTERVAL)).await.is_some()
+                    && slots::end_connections(&mut home, Some(&subject)).await.is_ok()
+                {}
+            };
+            permit.doorman = Some((tokio::spawn(keep_out), guard));
         }
         Ok(permit)
     }
@@ -103,6 +124,10 @@ impl Cluster {
 impl Permit {
     /// Records what the statement did, whether or not it said that it succeeded.
     pub async fn finish(&mut self) -> node::Result<Arrival> {
+        if let Some((task, guard)) = self.doorman.take() {
+            drop(guard);
+            let _ = task.await;
+        }
         if let Some(subject) = self.subject.take() {
             let exists = "SELECT FROM pg_database WHERE datname = $1 AND datconnlimit <> -2";
             if self.lead.home.query(exists, &[&subject.name]).await.is_ok_and(|rows| rows.is_empty()) {

@@ -188,7 +188,8 @@ fn draws_go_on_without_a_lead_and_a_replayed_transaction_keeps_its_ids() {
     let id = open.run(NEXT);
     open.run(&format!("INSERT INTO t VALUES ({id})"));
     idle.each(&[NEXT; 2]);
-    cluster.nodes.iter().for_each(|node| _ = node.kill());
+    // The lead goes last, so that no other leads for a moment and has sessions start moving to it.
+    cluster.nodes.iter().rev().for_each(|node| _ = node.kill());
     until("no node leads", || !cluster.is_healthy());
     assert_eq!(idle.run(NEXT), "4");
     cluster.node("b").start();
