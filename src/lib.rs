@@ -9,11 +9,11 @@
 //! | [`cli`], `admin` | What operators touch |
 //! | `session` | One client |
 //! | [`ids`], [`cdc`] | ID segments; changes and their consumers |
-//! | `cluster` | Members, health, failover, and the gate that commits wait at |
+//! | `cluster` | Members, health, failover, standby proxies, and the gate that commits wait at |
 //! | [`recovery`] | Comparing nodes and mending them, in components and strategies |
 //! | `capture`, `apply` | From the lead to the journal, and from the journal to a node |
 //! | `journal` | Records and their files |
-//! | `node`, `net`, [`sandbox`] | Talking to one server, and starting throwaway ones |
+//! | `node`, `etcd`, `net`, [`sandbox`] | Talking to one server and to etcd, and starting throwaway servers |
 //! | `sql`, `wire`, `position`, [`config`] | Text, frames, numbers and settings, with no I/O |
 
 mod admin;
@@ -23,6 +23,7 @@ pub mod cdc;
 pub mod cli;
 mod cluster;
 pub mod config;
+mod etcd;
 pub mod ids;
 mod journal;
 mod net;

@@ -10,22 +10,33 @@ mod changes;
 #[allow(dead_code, unused_imports, reason = "the tests use the rest of it")]
 mod harness;
 mod ids;
+mod large;
 mod peers;
 mod reads;
 mod repair;
-mod throughput;
+mod standby;
+mod writes;
 
 use harness::Cluster;
 
 /// What every server has, Lockstep's nodes and the peers' alike. Commits are flushed to disk.
 const SETTINGS: &str = "fsync = on\nshared_buffers = 512MB\nmax_connections = 300\nmax_wal_size = 8GB\ncheckpoint_timeout = 30min\ndynamic_shared_memory_type = posix";
 
+const ROUNDS: usize = 3;
+
 const BENCHMARKS: &[(&str, fn())] = &[
     ("select", reads::select),
     ("crowd", reads::crowd),
     ("scaling", reads::scaling),
-    ("tpcb", throughput::tpcb),
-    ("large", throughput::large),
+    ("results", large::results),
+    ("tpcb", writes::tpcb),
+    ("parts", writes::parts),
+    ("others", writes::others),
+    ("copy", writes::copy),
+    ("migration", writes::migration),
+    ("conditions", writes::conditions),
+    ("large", large::large),
+    ("standby", standby::standby),
     ("failover", availability::failover),
     ("replay", availability::replay),
     ("lagging", availability::lagging),
@@ -57,10 +68,35 @@ fn lockstep_with(settings: &str) -> Cluster {
     cluster
 }
 
-/// The processor time that a process has used, in microseconds.
+/// The processor time that a process and its ended children have used, in microseconds.
 fn processor_time(pid: u32) -> f64 {
-    let stat = std::fs::read_to_string(format!("/proc/{pid}/stat")).unwrap();
-    stat.split(' ').skip(13).take(2).map(|ticks| ticks.parse::<f64>().unwrap() * 10_000.0).sum()
+    let stat = std::fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
+    stat.split(' ').skip(13).take(4).map(|ticks| ticks.parse::<f64>().unwrap() * 10_000.0).sum()
+}
+
+fn timed(work: impl FnOnce()) -> f64 {
+    let started = std::time::Instant::now();
+    work();
+    started.elapsed().as_secs_f64()
+}
+
+/// Runs each of `count` rivals once in each round, with another one first each time.
+fn in_turns<T>(count: usize, run: impl Fn(usize) -> T) -> Vec<Vec<T>> {
+    let round = |first: usize| {
+        let mut figures: Vec<T> = (first..first + count).map(|at| run(at % count)).collect();
+        figures.rotate_right(first % count);
+        figures
+    };
+    (0..ROUNDS).map(round).collect()
+}
+
+/// The number after a label in a program's report, or 0.
+fn figure_after(report: &str, label: &str) -> f64 {
+    let rest = report.split_once(label).map_or("", |(_, rest)| rest.trim_start());
+    rest.split(|letter: char| !letter.is_ascii_digit() && letter != '.')
+        .next()
+        .and_then(|text| text.parse().ok())
+        .unwrap_or(0.0)
 }
 
 fn median(mut figures: Vec<f64>) -> f64 {
@@ -76,10 +112,7 @@ fn pgbench(cluster: &Cluster, port: u16, options: &[&str]) -> f64 {
 /// The same, with the number of transactions.
 fn pgbench_counted(cluster: &Cluster, port: u16, options: &[&str]) -> (f64, f64) {
     let report = cluster.run("pgbench", &[&["--port", &port.to_string()], options].concat());
-    let after = |label| {
-        report.lines().find_map(|line| line.strip_prefix(label)?.split(' ').next()?.parse().ok()).unwrap_or(0.0)
-    };
-    (after("tps = "), after("number of transactions actually processed: "))
+    (figure_after(&report, "tps = "), figure_after(&report, "actually processed: "))
 }
 
 /// The load must not have cost a node, even for a moment.
@@ -90,7 +123,10 @@ fn assert_undisturbed(cluster: &Cluster) {
 
 fn assert_same_rows(cluster: &Cluster) {
     cluster.settle();
-    for table in cluster.sql("SELECT tablename FROM pg_tables WHERE schemaname = 'public'").lines() {
-        cluster.on_every_node(&format!("SELECT count(*), sum(hashtextextended(whole::text, 1)) FROM {table} whole"));
+    let digests = "SELECT query_to_xml('SELECT count(*), sum(hashtextextended(whole::text, 1)) FROM ' || tablename || ' whole', false, true, '')
+        FROM pg_tables WHERE schemaname = 'public' ORDER BY tablename";
+    for database in cluster.sql("SELECT datname FROM pg_database WHERE datallowconn").lines() {
+        let found: Vec<_> = cluster.nodes.iter().map(|node| node.connect_to(database).run(digests)).collect();
+        assert!(found.iter().all(|one| *one == found[0]), "the nodes differ in {database}");
     }
 }

@@ -14,18 +14,22 @@ pub struct Peer {
     pub name: &'static str,
     pub port: u16,
     proxy: Child,
-    _nodes: Vec<Node>,
+    pub nodes: Vec<Node>,
 }
 
-fn node(sandbox: &Sandbox, name: &str) -> Node {
-    Node::new(sandbox, name, &sandbox::programs().unwrap(), &format!("{SETTINGS}\nwal_level = replica"))
+fn node(sandbox: &Sandbox, name: &str, is_linked: bool) -> Node {
+    let mut node = Node::new(sandbox, name, &sandbox::programs().unwrap(), &format!("{SETTINGS}\nwal_level = replica"));
+    if is_linked {
+        node.put_behind_a_link();
+    }
+    node
 }
 
 impl Peer {
-    /// Pgpool-II sending every write statement to three servers.
-    pub fn pgpool() -> Peer {
+    /// Pgpool-II sending every write statement to three servers. With `is_linked` they can be delayed.
+    pub fn pgpool(is_linked: bool) -> Peer {
         let sandbox = Sandbox::new(PASSWORD).unwrap();
-        let nodes: Vec<Node> = ["a", "b", "c"].map(|name| node(&sandbox, name)).into();
+        let nodes: Vec<Node> = ["a", "b", "c"].map(|name| node(&sandbox, name, is_linked)).into();
         let (port, folder) = (sandbox::free_port().unwrap(), sandbox.path().display());
         let mut settings = format!(
             "backend_clustering_mode = 'native_replication'\nlisten_addresses = '127.0.0.1'\nport = {port}\n\
@@ -52,9 +56,9 @@ impl Peer {
     }
 
     /// PgBouncer before a primary whose commits wait until two physical standbys have applied them.
-    pub fn streaming() -> Peer {
+    pub fn streaming(is_linked: bool) -> Peer {
         let sandbox = Sandbox::new(PASSWORD).unwrap();
-        let mut nodes = vec![node(&sandbox, "a")];
+        let mut nodes = vec![node(&sandbox, "a", is_linked)];
         let primary = nodes[0].address();
         for name in ["b", "c"] {
             nodes[0].back_up(name);
@@ -79,7 +83,7 @@ impl Peer {
     /// PgBouncer before one server.
     pub fn pgbouncer(mode: &str) -> Peer {
         let sandbox = Sandbox::new(PASSWORD).unwrap();
-        Peer::pool("PgBouncer", &sandbox, mode, vec![node(&sandbox, "a")])
+        Peer::pool("PgBouncer", &sandbox, mode, vec![node(&sandbox, "a", false)])
     }
 
     pub fn pid(&self) -> u32 {
@@ -106,7 +110,7 @@ impl Peer {
             name,
             port,
             proxy: sandbox.command(command[0]).args(&command[1..]).stderr(log).spawn().unwrap(),
-            _nodes: nodes,
+            nodes,
         };
         until("the peer serves", || Session::open(port, "postgres", "postgres").is_ok());
         peer

@@ -6,9 +6,9 @@ use std::path::PathBuf;
 use crate::harness::wire::{Raw, query};
 use crate::harness::{Cluster, Node};
 use crate::peers::Peer;
-use crate::{SETTINGS, assert_undisturbed, lockstep, lockstep_with, median, pgbench, pgbench_counted, processor_time};
-
-const ROUNDS: usize = 3;
+use crate::{
+    SETTINGS, assert_undisturbed, in_turns, lockstep, lockstep_with, median, pgbench, pgbench_counted, processor_time,
+};
 
 /// A row of rates, their ratio, and the processor time that each proxy takes for a transaction.
 fn compare(title: &str, cluster: &Cluster, peer: &Peer, options: &[&str]) {
@@ -20,8 +20,8 @@ fn compare(title: &str, cluster: &Cluster, peer: &Peer, options: &[&str]) {
         let (rate, count) = pgbench_counted(cluster, port, &options);
         (rate, (processor_time(pid) - before) / count)
     };
-    let rounds = [(); ROUNDS].map(|()| [(cluster.port, cluster.proxy_pid()), (peer.port, peer.pid())].map(run));
-    let of = |figure: fn([(f64, f64); 2]) -> f64| median(rounds.map(figure).into());
+    let rounds = in_turns(2, |at| run([(cluster.port, cluster.proxy_pid()), (peer.port, peer.pid())][at]));
+    let of = |figure: fn(&Vec<(f64, f64)>) -> f64| median(rounds.iter().map(figure).collect());
     println!(
         "| {title} | {:.0} | {:.0} | {:.2}x | {:.0} µs | {:.0} µs |",
         of(|round| round[0].0),

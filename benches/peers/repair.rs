@@ -6,15 +6,9 @@ use lockstep::sandbox;
 
 use crate::availability::longest_wait;
 use crate::harness::{Cluster, Node};
-use crate::{SETTINGS, assert_same_rows, lockstep, median, pgbench};
+use crate::{SETTINGS, assert_same_rows, lockstep, median, pgbench, timed};
 
 const HEADER: &str = "| Case | Repair | pg_basebackup | pg_dump into psql | Read, of the data | Longest wait of a write | The proxy's memory |\n|---|---|---|---|---|---|---|";
-
-fn timed(work: impl FnOnce()) -> f64 {
-    let started = Instant::now();
-    work();
-    started.elapsed().as_secs_f64()
-}
 
 /// Damages node c, and times its repair and the two ways to copy the lead.
 fn compare(cluster: &Cluster, case: &str, damage: &str, rounds: usize) {

@@ -1,6 +1,5 @@
 //! Calls the admin port of a running proxy.
 
-use std::net::{Ipv4Addr, Ipv6Addr};
 use std::path::Path;
 
 use anyhow::{Context, bail, ensure};
@@ -39,19 +38,14 @@ impl Client {
             "write the admin port's address as http://HOST:PORT or https://HOST:PORT"
         );
         Ok(Client {
-            agent: net::http_agent(authorities)?,
+            agent: net::http_agent(authorities, None)?,
             url: url.trim_end_matches('/').into(),
             authorization: format!("Bearer {token}"),
         })
     }
 
     pub fn of(admin: &Admin) -> anyhow::Result<Client> {
-        let mut address = admin.listen;
-        if address.ip().is_unspecified() {
-            address.set_ip(if address.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() });
-        }
-        let url =
-            admin.url.clone().unwrap_or(format!("{}://{address}", if admin.tls.is_some() { "https" } else { "http" }));
+        let url = admin.url(if admin.listen.is_ipv4() { "127.0.0.1" } else { "[::1]" });
         Client::new(&url, admin.token.expose(), admin.tls.as_ref().and_then(|tls| tls.ca.as_deref()))
     }
 

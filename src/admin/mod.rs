@@ -12,6 +12,7 @@ mod ids;
 mod metrics;
 mod nodes;
 mod port;
+mod proxies;
 mod proxy;
 
 use std::sync::Arc;
@@ -26,6 +27,7 @@ use axum::{Json, Router};
 use call::Call;
 pub use changes::INDEX_HEADER;
 pub use metrics::Exporter;
+pub use proxies::{HandOver, open_on_standby};
 pub use proxy::Problem;
 use serde_json::{Value, json};
 
@@ -49,14 +51,17 @@ pub struct Proxy {
     pub server: Arc<Server>,
     pub exporter: Exporter,
     /// TLS on the admin port.
-    pub tls: ArcSwapOption<ServerTls>,
+    pub tls: Arc<ArcSwapOption<ServerTls>>,
+    pub hand_overs: tokio::sync::mpsc::Sender<HandOver>,
 }
 
 impl Proxy {
     /// Opens the admin port, and gives the console.
     pub async fn start(self: &Arc<Self>) -> anyhow::Result<Arc<dyn Console>> {
-        let calls: Vec<Call> =
-            [nodes::calls(), proxy::calls(), ids::calls(), changes::calls()].into_iter().flatten().collect();
+        let calls: Vec<Call> = [nodes::calls(), proxy::calls(), proxies::calls(), ids::calls(), changes::calls()]
+            .into_iter()
+            .flatten()
+            .collect();
         let description = call::openapi(&calls);
         let router = calls.iter().fold(Router::new(), |router, call| router.route(call.path, call.handler.clone()));
         let router = router
@@ -66,7 +71,7 @@ impl Proxy {
                 failure(StatusCode::METHOD_NOT_ALLOWED, "this path takes another method: see /v1/openapi.json")
             })
             .with_state(self.clone());
-        port::open(self, router.clone()).await?;
+        port::open(self.cluster.live.clone(), self.tls.clone(), router.clone()).await?;
         tokio::spawn(events::deliver(self.cluster.clone()));
         Ok(Arc::new(console::Commands { calls, router }))
     }

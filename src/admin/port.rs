@@ -1,39 +1,37 @@
-//! The admin port's door: TLS, the tokens, and the web page, which holds no data and needs no token.
+//! The admin port's door: its limits, TLS, the tokens, and the web page, which holds no data and needs no token.
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
+use arc_swap::{ArcSwap, ArcSwapOption};
 use axum::Router;
-use axum::extract::{Request, State};
+use axum::extract::{DefaultBodyLimit, Request, State};
 use axum::http::{Method, StatusCode, header};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
-use axum::serve::Listener;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
 use subtle::ConstantTimeEq;
-use tokio::net::TcpListener;
-use tokio::task::JoinSet;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::Semaphore;
 
-use super::{Proxy, Shared, failure, ids};
+use super::{failure, ids};
 use crate::config::{Config, Secret};
 use crate::net::{self, ServerTls, Stream};
 
-const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(10);
-const HANDSHAKES_MAX: usize = 128;
+/// For a TLS handshake, and for the head of each request.
+const PATIENCE: Duration = Duration::from_secs(30);
+const CONNECTIONS_MAX: usize = 1024;
+/// The same holds for a request's head.
+const BODY_LENGTH_MAX: usize = 64 * 1024;
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; frame-ancestors 'none'; form-action 'none'";
 const PAGE: [(&str, &str, &str); 3] = [
     ("/", "text/html; charset=utf-8", include_str!("page/index.html")),
     ("/page.css", "text/css", include_str!("page/page.css")),
     ("/page.js", "text/javascript; charset=utf-8", include_str!("page/page.js")),
 ];
-
-struct Door {
-    listener: TcpListener,
-    proxy: Arc<Proxy>,
-    handshakes: JoinSet<Option<(Box<dyn Stream>, SocketAddr)>>,
-}
 
 pub fn load_tls(config: &Config) -> anyhow::Result<Option<Arc<ServerTls>>> {
     config
@@ -44,9 +42,8 @@ pub fn load_tls(config: &Config) -> anyhow::Result<Option<Arc<ServerTls>>> {
         .transpose()
 }
 
-pub async fn open(proxy: &Arc<Proxy>, calls: Router) -> anyhow::Result<()> {
-    let (config, mut router) =
-        (&proxy.cluster.config, calls.layer(middleware::from_fn_with_state(proxy.clone(), authorize)));
+pub async fn open(live: Arc<ArcSwap<Config>>, tls: Arc<ArcSwapOption<ServerTls>>, calls: Router) -> anyhow::Result<()> {
+    let (config, mut router) = (live.load_full(), calls.layer(middleware::from_fn_with_state(live, authorize)));
     for (path, media_type, text) in PAGE {
         let headers = [
             (header::CONTENT_TYPE, media_type),
@@ -55,48 +52,46 @@ pub async fn open(proxy: &Arc<Proxy>, calls: Router) -> anyhow::Result<()> {
         ];
         router = router.route(path, get(async move || (headers, text)));
     }
-    proxy.tls.store(load_tls(config)?);
+    tls.store(load_tls(&config)?);
     let listener = TcpListener::bind(config.admin.listen)
         .await
         .with_context(|| format!("cannot listen on {}", config.admin.listen))?;
-    tokio::spawn(
-        axum::serve(Door { listener, proxy: proxy.clone(), handshakes: JoinSet::new() }, router).into_future(),
-    );
+    tokio::spawn(accept(listener, tls, router.layer(DefaultBodyLimit::max(BODY_LENGTH_MAX))));
     Ok(())
 }
 
-impl Listener for Door {
-    type Io = Box<dyn Stream>;
-    type Addr = SocketAddr;
-
-    async fn accept(&mut self) -> (Box<dyn Stream>, SocketAddr) {
-        loop {
-            let (stream, peer) = tokio::select! {
-                accepted = Listener::accept(&mut self.listener), if self.handshakes.len() < HANDSHAKES_MAX => accepted,
-                Some(ended) = self.handshakes.join_next() => match ended {
-                    Ok(Some(secured)) => return secured,
-                    _ => continue,
-                },
-            };
-            let _ = net::tune(&stream);
-            let Some(tls) = self.proxy.tls.load_full() else { return (Box::new(stream), peer) };
-            let handshake = tokio::time::timeout(HANDSHAKE_PATIENCE, tls.acceptor.accept(stream));
-            self.handshakes.spawn(async move { Some((Box::new(handshake.await.ok()?.ok()?) as _, peer)) });
+async fn accept(listener: TcpListener, tls: Arc<ArcSwapOption<ServerTls>>, router: Router) {
+    let seats = Arc::new(Semaphore::new(CONNECTIONS_MAX.min(net::descriptors() / 8)));
+    loop {
+        let Ok((stream, _)) = listener.accept().await else {
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            continue;
+        };
+        if let Ok(seat) = seats.clone().try_acquire_owned() {
+            let serve = serve(stream, tls.load_full(), router.clone());
+            tokio::spawn(async move { drop((serve.await, seat)) });
         }
-    }
-
-    fn local_addr(&self) -> std::io::Result<SocketAddr> {
-        self.listener.local_addr()
     }
 }
 
-async fn authorize(State(proxy): Shared, request: Request, next: Next) -> Response {
+async fn serve(stream: TcpStream, tls: Option<Arc<ServerTls>>, router: Router) -> anyhow::Result<()> {
+    net::tune(&stream)?;
+    let stream: Box<dyn Stream> = match tls {
+        Some(tls) => Box::new(tokio::time::timeout(PATIENCE, tls.acceptor.accept(stream)).await??),
+        None => Box::new(stream),
+    };
+    let mut http = hyper::server::conn::http1::Builder::new();
+    http.timer(TokioTimer::new()).header_read_timeout(PATIENCE).max_buf_size(BODY_LENGTH_MAX);
+    Ok(http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(router)).await?)
+}
+
+async fn authorize(State(live): State<Arc<ArcSwap<Config>>>, request: Request, next: Next) -> Response {
     let credentials =
         request.headers().get(header::AUTHORIZATION).and_then(|value| value.as_bytes().split_at_checked(7));
     let given =
         credentials.filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"Bearer ")).map_or(&[][..], |(_, given)| given);
     let is = |token: Option<&Secret>| token.is_some_and(|token| given.ct_eq(token.expose().as_bytes()).into());
-    let (config, path) = (proxy.cluster.live.load_full(), request.uri().path());
+    let (config, path) = (live.load_full(), request.uri().path());
     let (is_reader, draws) = (is(config.admin.read_token.as_ref()), path.starts_with("/segments/"));
     // The feed of changes shows rows, and not the cluster's state.
     let only_looks = request.method() == Method::GET && path != "/v1/changes";

@@ -131,6 +131,12 @@ impl Proxy {
                 &fix,
             );
         }
+        if cluster.office.is_some() && cluster.proxies().iter().all(|proxy| proxy.behind.is_none()) {
+            note(
+                "no standby mirrors the journal".into(),
+                "Start another proxy. If one runs, its log says what is wrong.",
+            );
+        }
         for key in self.counters.refused() {
             note(format!("the ID counter {} was rolled back", key.parts().join("/")), "Run \"lockstep ids repair\".");
         }

@@ -159,11 +159,16 @@ impl Applier {
     /// What the node lacks of `heads`, among the databases that still exist.
     pub fn shortfall(&self, heads: &Heads) -> Option<String> {
         let now = self.journal.heads().1;
-        heads.iter().filter(|(name, _)| now.contains_key(*name)).find_map(|(name, head)| match self.targets.get(name).map(|target| target.position) {
-        None => Some(format!("it lacks the database \"{name}\"")),
-        Some(position) if position < *head => Some(format!("its database \"{name}\" is at {position}, and the journal no longer holds what leads from there to {head}")),
-        Some(_) => None,
-    })
+        let position = |name: &str| self.targets.get(name).map(|target| target.position);
+        // Databases come and go in the history of the home database.
+        let is_ahead = position(HOME) > now.get(HOME).copied();
+        heads.iter().filter(|(name, _)| now.contains_key(*name)).find_map(|(name, head)| match position(name) {
+            None if !is_ahead => Some(format!("it lacks the database \"{name}\"")),
+            Some(position) if position < *head => Some(format!(
+                "its database \"{name}\" is at {position}, and the journal no longer holds what leads from there to {head}"
+            )),
+            _ => None,
+        })
     }
 
     /// Applies the next batch, if there is one that the leash allows.
@@ -314,5 +319,5 @@ impl Applier {
 
 /// The index after which a node with these positions may lack records.
 pub fn floor<'a>(progress: impl Iterator<Item = &'a Progress>, journal: &Journal) -> Index {
-    progress.filter(|progress| progress.journal == journal.id).map(|progress| progress.floor).max().unwrap_or(0)
+    progress.filter_map(|progress| journal.lineage.shared(&progress.journal, progress.floor)).max().unwrap_or(0)
 }

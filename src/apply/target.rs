@@ -157,7 +157,7 @@ impl Target {
         let values = [
             &new.epoch.to_string(),
             &new.lsn.to_string(),
-            &stamp.journal.id,
+            &stamp.journal.lineage.branch,
             &stamp.floor.to_string(),
             &old.epoch.to_string(),
             &old.lsn.to_string(),

@@ -1,4 +1,8 @@
 //! Gathers pgoutput's messages (protocol 2) into whole transactions.
+//!
+//! PostgreSQL does not always tell of a rollback to a savepoint: not of a large subtransaction that it
+//! has streamed only from its own disk. What was rolled back is always the end of what has come, so
+//! before each further piece, and before the commit, the last subtransactions are *in doubt*.
 
 use std::sync::Arc;
 
@@ -18,6 +22,9 @@ use crate::wire::{Fields, Malformed, types};
 const OUT_OF_PLACE: Malformed = Malformed("a replication message out of place");
 /// The column of `lockstep.notes` that holds the note.
 const NOTE_COLUMN: usize = 1;
+const TOKEN_LENGTH_MAX: usize = 33;
+/// The lead is asked about this many subtransactions at a time.
+const DOUBTS_MAX: usize = 100;
 
 /// A transaction that has committed on the lead.
 pub struct Commit {
@@ -61,6 +68,7 @@ struct Transaction {
     /// Where each subtransaction of a streamed transaction began, in that order.
     savepoints: Vec<Savepoint>,
     subtransactions: FxHashSet<u32>,
+    is_in_doubt: bool,
 }
 
 struct Savepoint {
@@ -102,6 +110,22 @@ impl Assembler {
         self.open.values().any(|transaction| !transaction.savepoints.is_empty())
     }
 
+    /// The transaction, and those of its subtransactions, that must be resolved before this message.
+    pub fn doubts(&self, message: &[u8]) -> Option<(u32, Vec<u32>)> {
+        let xid = Fields(message.strip_prefix(b"S").or(message.strip_prefix(b"c"))?).u32().ok()?;
+        let savepoints = self.open.get(&xid).filter(|transaction| transaction.is_in_doubt)?.savepoints.iter();
+        let last = savepoints.rev().map(|savepoint| savepoint.subtransaction).take_while(|&other| other != xid);
+        Some((xid, last.take(DOUBTS_MAX).collect::<Vec<_>>())).filter(|(_, doubts)| !doubts.is_empty())
+    }
+
+    /// Takes back those of the doubtful that have aborted.
+    pub fn resolve(&mut self, xid: u32, aborted: &[u32]) {
+        if let Some(transaction) = self.open.get_mut(&xid) {
+            aborted.iter().for_each(|&subtransaction| transaction.roll_back(subtransaction));
+            transaction.is_in_doubt = aborted.len() == DOUBTS_MAX;
+        }
+    }
+
     pub fn handle(&mut self, message: Bytes) -> Result<Option<Commit>, Malformed> {
         let mut fields = Fields(&message);
         match fields.u8()? {
@@ -124,6 +148,7 @@ impl Assembler {
             },
             // A message outside any transaction is nothing of ours.
             b'M' if self.current.is_none() => {}
+            b'O' => {}
             kind => self.change(kind, fields, &message)?,
         }
         Ok(None)
@@ -133,7 +158,7 @@ impl Assembler {
         let (xid, streamed) = self.current.ok_or(OUT_OF_PLACE)?;
         let transaction = self.open.entry(xid).or_insert_with(|| Transaction::new(self.journal.spool()));
         if streamed {
-            self.has_poured = true;
+            (self.has_poured, transaction.is_in_doubt) = (true, true);
             transaction.enter(fields.u32()?);
         }
         let relation = |fields: &mut Fields| self.relations.get(&fields.u32()?).ok_or(OUT_OF_PLACE);
@@ -174,7 +199,9 @@ impl Assembler {
             b'M' => {
                 fields.bytes(9)?;
                 if fields.text()? == b"lockstep" {
-                    transaction.tokens.extend(fields.value()?.map(Bytes::copy_from_slice));
+                    transaction.tokens.extend(
+                        fields.value()?.filter(|token| token.len() <= TOKEN_LENGTH_MAX).map(Bytes::copy_from_slice),
+                    );
                 }
             }
             _ => {}
@@ -228,6 +255,7 @@ impl Transaction {
             reload: None,
             savepoints: Vec::new(),
             subtransactions: FxHashSet::default(),
+            is_in_doubt: false,
         }
     }
 

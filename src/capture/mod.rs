@@ -17,8 +17,9 @@ use futures_util::FutureExt;
 pub use sequences::Sequences;
 
 use crate::journal::Journal;
-use crate::node::{Connection, Error, Node, Result, slots};
+use crate::node::{Connection, Error, Lazy, Node, Result, slots};
 use crate::position::Lsn;
+use crate::sql;
 use crate::wire::backend::Report;
 use crate::wire::{self, FRAME_LENGTH_MAX, Fields, Header, frontend};
 
@@ -33,6 +34,10 @@ const BULK_REST: Duration = Duration::from_millis(10);
 /// XLogData starts with a tag, two offsets and a time.
 const DATA_HEADER_LENGTH: usize = 25;
 
+const ABORTED: &str =
+    "SELECT xid FROM unnest($1::bigint[]) xid, CAST(pg_snapshot_xmax(pg_current_snapshot())::text AS bigint) latest
+    WHERE pg_xact_status((latest + ((xid - latest) << 32 >> 32))::text::xid8) = 'aborted'";
+
 pub enum Event {
     Commit(Box<Commit>),
     /// Every commit up to here has been delivered.
@@ -42,6 +47,9 @@ pub enum Event {
 pub struct Stream {
     connection: Connection,
     assembler: Assembler,
+    /// For the questions that the stream leaves open, and the one that holds it up at present.
+    aside: Lazy,
+    doubts: Option<(u32, Vec<u32>)>,
     confirmed: Lsn,
     asked_at: Instant,
     rests_until: Option<Instant>,
@@ -68,6 +76,8 @@ impl Stream {
                     return Ok(Stream {
                         connection,
                         assembler: Assembler::new(journal.clone()),
+                        aside: Lazy::new(node, database),
+                        doubts: None,
                         confirmed: Lsn(0),
                         asked_at: Instant::now(),
                         rests_until: None,
@@ -82,6 +92,12 @@ impl Stream {
     pub fn event(&mut self) -> Result<Option<Event>> {
         let input = &mut self.connection.socket.input;
         while let Some(header) = Header::peek(input)?.filter(|header| header.length <= input.len()) {
+            if let [b'w', data @ ..] = &input[wire::HEADER_LENGTH..header.length] {
+                self.doubts = data.get(DATA_HEADER_LENGTH - 1..).and_then(|message| self.assembler.doubts(message));
+                if self.doubts.is_some() {
+                    break;
+                }
+            }
             let mut body = input.split_to(header.length).freeze();
             body.advance(wire::HEADER_LENGTH);
             match (header.tag, body.first()) {
@@ -107,6 +123,12 @@ impl Stream {
 
     /// Waits for more bytes.
     pub async fn fill(&mut self) -> Result<()> {
+        if let Some((xid, doubts)) = &self.doubts {
+            let rows = self.aside.query(ABORTED, &[&sql::array(doubts)]).await?;
+            self.assembler.resolve(*xid, &rows.iter().map(|row| row.parse(0)).collect::<Result<Vec<_>>>()?);
+            self.doubts = None;
+            return Ok(());
+        }
         let socket = &mut self.connection.socket;
         if self.assembler.has_poured && self.rests_until.is_none() {
             tokio::task::yield_now().await;
@@ -124,6 +146,9 @@ impl Stream {
 
     /// Waits for more bytes, and sees to it that an [`Event::Reached`] is soon among them.
     pub async fn fill_asking(&mut self) -> Result<()> {
+        if self.doubts.is_some() {
+            return self.fill().await;
+        }
         if self.asked_at.elapsed() < ASK_INTERVAL
             && let Ok(filled) = tokio::time::timeout(ASK_INTERVAL, self.fill()).await
         {

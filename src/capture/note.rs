@@ -173,8 +173,22 @@ fn innermost(source: &str, dialect: Dialect) -> &str {
     let ends_frame = |&end: &usize| {
         ["\"\nPL/", "\"\nSQL "].iter().any(|next| frames[end..].starts_with(next)) || end + 1 == frames.len()
     };
-    let mut texts = frames.match_indices('"').map(|(end, _)| end).filter(ends_frame).map(|end| &frames[..end]);
-    texts.find(|text| lexer::split(text.as_bytes(), dialect).balanced).unwrap_or(frames)
+    let mut quoted_until = 0;
+    for end in frames.match_indices('"').map(|(end, _)| end).filter(ends_frame) {
+        let text = &frames.as_bytes()[..end];
+        if end < quoted_until {
+            continue;
+        } else if lexer::split(text, dialect).balanced {
+            return &frames[..end];
+        }
+        // The other candidates within the same quotes are not tried, which would take quadratic time.
+        if let Some(open) = lexer::Lexer::new(text, dialect).last().filter(|last| last.kind == lexer::Kind::Unclosed) {
+            let rest = &frames.as_bytes()[open.start..];
+            let token = lexer::Lexer::new(rest, dialect).next().filter(|token| token.start == 0 && token.is_string());
+            quoted_until = token.map_or(0, |token| open.start + token.end());
+        }
+    }
+    frames
 }
 
 /// An object's name with its own identifier exchanged. That stands last before any argument list,
@@ -201,6 +215,10 @@ mod tests {
         let frames =
             format!("SQL statement \"{statement}\"\nPL/pgSQL function g() line 1\nSQL statement \"select g()\"");
         assert_eq!(innermost(&frames, Dialect::default()), statement);
+        for statement in ["drop table \"t\"", "drop table t -- old"] {
+            let frames = format!("SQL statement \"{statement}\"\nPL/pgSQL function g() line 1");
+            assert_eq!(innermost(&frames, Dialect::default()), statement);
+        }
     }
 
     #[test]

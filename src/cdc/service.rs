@@ -123,7 +123,8 @@ impl Consumers {
             .values()
             .filter(|consumer| consumer.is_running())
             .for_each(|consumer| consumer.note(ManagerEvent::Stop));
-        self.cluster.commits.journaled(self.cluster.commits.journal.last()).await;
+        self.cluster.commits.journal.publish();
+        self.cluster.commits.journal.await_flushed(self.cluster.commits.journal.last()).await;
     }
 
     fn get(&self, name: &str) -> Result<&Arc<Consumer>, CommandError> {
@@ -185,11 +186,19 @@ impl Consumers {
 impl Consumer {
     fn set_up(&self) -> Result {
         let (journal, start) = (&self.cluster.commits.journal, self.settings.start);
-        if self.folder.load()?.is_some() {
-            return Ok(());
+        let (last, heads) = journal.heads();
+        match self.folder.load()? {
+            // After a takeover it can be further on than the journal, and gets those commits again.
+            Some(state) if state.index > last => return self.folder.save(&State { index: last, heads, ..state }),
+            Some(_) => return Ok(()),
+            // A proxy that has never mirrored cannot tell a new consumer from one that has missed changes.
+            None if self.cluster.has_inherited && heads.is_empty() => {
+                return self.folder.save(&State { has_begun: true, ..State::default() });
+            }
+            None => {}
         }
         let (index, heads) =
-            if start == Beginning::Earliest { journal::start(journal.folder())? } else { journal.heads() };
+            if start == Beginning::Earliest { journal::start(journal.folder())? } else { (last, heads) };
         self.folder.save(&State {
             journal: journal.id.clone(),
             index,
@@ -302,7 +311,8 @@ impl Consumer {
             |state| (state.unwrap_or_default(), None),
         );
         let has_requests = self.folder.requests().is_ok_and(|requests| !requests.is_empty());
-        let has_gap = Cursor::after(journal, state.index).index() > state.index && !has_requests;
+        let has_gap =
+            state.journal == journal.id && Cursor::after(journal, state.index).index() > state.index && !has_requests;
         let gap = has_gap.then(|| {
             Gap { consumer: name.clone(), why: "it fell further behind than journal.max_size holds".into() }.to_string()
         });

@@ -124,6 +124,9 @@ pub(crate) async fn changes(
     follows: bool,
 ) -> Result<Pieces, CommandError> {
     check_names(&cluster, database.as_deref(), &tables).await?;
+    if cluster.commits.flushed() == 0 {
+        cluster.commits.journaled(cluster.commits.journal.flushed()).await;
+    }
     let (folder, only) = (cluster.commits.journal.folder().to_owned(), database.clone());
     let (mut index, taken) = match (start, database.clone()) {
         (Start::Now, _) => (cluster.commits.flushed(), None),

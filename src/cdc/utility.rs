@@ -35,6 +35,8 @@ struct Files<'a> {
     journal: &'a Path,
     /// The reader, and the index that it stands after.
     tail: Option<(Tail, Index)>,
+    /// A standby could take over without the journal's last records.
+    has_standbys: bool,
     proxy: &'a dyn Proxy,
     interrupt: Interrupt,
 }
@@ -52,8 +54,9 @@ pub(crate) fn run(config: &Config, name: &str, proxy: &dyn Proxy, is_stopping: A
     let _alone = folder
         .try_lock(Lock::Utility)?
         .with_context(|| format!("another \"lockstep cdc run\" is running for the consumer {name}"))?;
-    let (stop, claims) = (is_stopping.clone(), folder.clone());
-    let interrupt: Interrupt = Arc::new(move || stop.load(Ordering::Relaxed) || claims.is_locked(Lock::Claim));
+    let (stop, claims, own) = (is_stopping.clone(), folder.clone(), journal.clone());
+    let interrupt: Interrupt =
+        Arc::new(move || stop.load(Ordering::Relaxed) || claims.is_locked(Lock::Claim) || is_copy(&own));
 
     while await_stop_record(name, &journal, &load, &is_stopping)? {
         let Some(_work) = (!interrupt()).then(|| folder.try_lock(Lock::Work)).transpose()?.flatten() else {
@@ -64,7 +67,13 @@ pub(crate) fn run(config: &Config, name: &str, proxy: &dyn Proxy, is_stopping: A
         tracing::info!("delivering for the consumer {name}");
         let (manager, surroundings) = (
             &mut Sink::new(consumer, interrupt.clone()),
-            &mut Files { journal: &journal, tail: None, proxy, interrupt: interrupt.clone() },
+            &mut Files {
+                journal: &journal,
+                tail: None,
+                has_standbys: config.etcd.is_some(),
+                proxy,
+                interrupt: interrupt.clone(),
+            },
         );
         let mut worker = Worker {
             name,
@@ -83,6 +92,11 @@ pub(crate) fn run(config: &Config, name: &str, proxy: &dyn Proxy, is_stopping: A
     Ok(())
 }
 
+/// Whether the proxy is a standby, and the work is another host's.
+fn is_copy(journal: &Path) -> bool {
+    journal::Lineage::load(journal).is_ok_and(|lineage| lineage.is_some_and(|lineage| lineage.is_copy))
+}
+
 /// Follows a manager's records until the last of them is a stop. Says `false` if the utility stops first.
 fn await_stop_record(
     name: &str,
@@ -93,6 +107,10 @@ fn await_stop_record(
     let state = load()?;
     let (mut tail, mut is_managed, mut has_told) = (Tail::after(journal, state.index), state.is_managed, false);
     while !is_stopping.load(Ordering::Relaxed) {
+        if is_copy(journal) {
+            sleep(FOLLOW_INTERVAL);
+            return Ok(true);
+        }
         let records = match tail.read() {
             // The worker will say so, if there is a gap and no manager.
             Err(journal::Error::Trimmed(_)) => {
@@ -124,6 +142,12 @@ impl Surroundings for Files<'_> {
         let records = tail.read()?;
         *at += records.len() as Index;
         if records.is_empty() {
+            sleep(POLL_INTERVAL);
+        }
+        while self.has_standbys && !records.is_empty() && journal::safe(self.journal) < *at {
+            if (self.interrupt)() {
+                return Ok(Vec::new());
+            }
             sleep(POLL_INTERVAL);
         }
         Ok(records.into_iter().map(Arc::new).collect())

@@ -78,12 +78,16 @@ impl std::io::Write for Relay<'_> {
 impl Worker<'_> {
     /// Works until its surroundings want it to yield, and commits then.
     pub fn run(&mut self) -> Result {
-        ensure!(
-            self.state.journal == journal::id(self.journal)?,
-            "it was following another journal: delete its folder under consumers in the data folder, and restart the proxy"
-        );
+        let journal = journal::id(self.journal)?;
+        if self.state.journal != journal {
+            (self.state.index, self.state.beyond_gap) = (0, None);
+        }
         self.manager.resume(self.state.mark.as_deref())?;
         self.take_requests()?;
+        if self.state.journal != journal {
+            self.gap("the journal that it was following is gone".into())?;
+            self.state.journal = journal;
+        }
         self.commit()?;
         let (mut committed_at, mut is_dirty) = (Instant::now(), false);
         while !self.surroundings.must_yield() {

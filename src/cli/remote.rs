@@ -2,7 +2,7 @@
 
 use std::num::NonZeroU16;
 
-use anyhow::{bail, ensure};
+use anyhow::{Context, bail, ensure};
 use clap::Subcommand;
 use serde_json::{Value, json};
 
@@ -31,6 +31,14 @@ pub enum Command {
     Clients,
     /// List the pools of connections
     Pools,
+    /// List the serving proxy and the standbys
+    Proxies,
+    /// Have a standby serve in this proxy's place
+    HandOver {
+        /// Its address, as "lockstep proxies" shows it
+        #[arg(long, value_name = "HOST:PORT")]
+        to: Option<String>,
+    },
     /// Show how far the syncing nodes have come
     Syncs,
     /// Stop a node's sync, and leave it inactive
@@ -143,6 +151,11 @@ pub fn run(
             ["user", "database", "application", "address", "since", "state", "node", "pid"],
         ),
         Command::Pools => output.list(&get("/v1/pools")?, ["database", "user", "node", "busy", "idle"]),
+        Command::Proxies => output.list(&get("/v1/proxies")?, ["address", "serving", "behind", "admin"]),
+        Command::HandOver { to } => {
+            let answer = post(&format!("/v1/hand-over?{}", serde_urlencoded::to_string([("to", to)])?))?;
+            output.show(&answer, format!("{} serves", cell(&answer["serving"])))
+        }
         Command::Syncs => output.list(
             &get("/v1/syncs")?,
             ["node", "strategy", "component", "tables_done", "tables_total", "inserted", "updated", "deleted"],
@@ -157,10 +170,8 @@ pub fn run(
         }
         Command::Resume => output.show(&post("/v1/resume")?, "resumed"),
         Command::Reload => {
-            let hint = |error: anyhow::Error| {
-                error.context("cannot reload (after a change of the admin port's token or TLS, send the proxy SIGHUP)")
-            };
-            let answer = client.call("GET", "/v1/databases").map_err(hint).and_then(|_| post("/v1/reload"))?;
+            let answer = post("/v1/reload")
+                .context("cannot reload (after a change of the admin port's token or TLS, send the proxy SIGHUP)")?;
             let left = answer["needs_restart"]
                 .as_array()
                 .into_iter()

@@ -1,26 +1,57 @@
 //! Runs the proxy until it is told to stop, or cannot go on.
+//!
+//! A proxy that stops serving and should stand by again replaces its process with a new one, so that
+//! no task, connection or cached answer outlives its time in office.
 
 use std::num::NonZeroUsize;
+use std::os::unix::process::CommandExt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use anyhow::Context;
 use tokio::runtime::Builder;
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::sync::{Notify, mpsc, oneshot};
 
 use super::Extensions;
-use crate::admin::{Exporter, Proxy};
+use crate::admin::{self, Exporter, Proxy};
 use crate::cdc::{self, Consumers};
-use crate::cluster::Cluster;
 use crate::cluster::history::Kind;
-use crate::config::Config;
+use crate::cluster::{Cluster, Outlook, Term};
+use crate::config::{self, Config};
 use crate::ids::Counters;
-use crate::session::Server;
+use crate::session::{self, Server};
+
+/// An admin's answer gets this long to go out before the process is replaced.
+const ANSWER_TIME: Duration = Duration::from_millis(50);
 
 /// What SIGHUP does.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Hangup {
     Reloads,
     Stops,
+}
+
+enum Ending {
+    Stop,
+    Restart,
+}
+
+/// SIGTERM and SIGINT.
+struct Stops([Signal; 2]);
+
+impl Stops {
+    fn new() -> std::io::Result<Stops> {
+        Ok(Stops([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]))
+    }
+
+    async fn next(&mut self) {
+        let [terminate, interrupt] = &mut self.0;
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    }
 }
 
 /// `on_ready` is called once there is a lead.
@@ -38,39 +69,95 @@ pub fn run(
             std::process::exit(101);
         }
     }));
+    config
+        .recovery
+        .strategies
+        .keys()
+        .try_for_each(|name| extensions.recovery.strategy(name, &config.recovery).map(drop))?;
+    // An upgrade may put another file in its place meanwhile, which is the one to run next.
+    let program = std::env::current_exe();
     let threads = config.threads.map_or_else(
         || std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(2)),
         NonZeroUsize::get,
     );
     let mut builder = if threads == 1 { Builder::new_current_thread() } else { Builder::new_multi_thread() };
     let runtime = builder.worker_threads(threads).enable_all().build()?;
-    let outcome = runtime.block_on(runtime.spawn(serve(config, extensions, hangup, on_ready)))?;
+    let stops = runtime.block_on(async { Stops::new() })?;
+
+    let mut term = Term::open(&config)?;
+    let ending = match config.etcd.as_ref().map(|etcd| stand_by(&config, etcd, &mut term)).transpose()?.flatten() {
+        Some(ending) => Ok(ending),
+        None => runtime.block_on(runtime.spawn(serve(config, term, extensions, (stops, hangup), on_ready)))?,
+    };
+    if let Ok(Ending::Restart) = ending {
+        runtime.shutdown_background();
+        let error = std::process::Command::new(program?).args(std::env::args_os().skip(1)).exec();
+        return Err(error).context("cannot start again as a standby");
+    }
     runtime.shutdown_timeout(Duration::from_secs(1));
-    outcome
+    ending.map(drop)
+}
+
+/// Gives `None` once this proxy is to serve. Its tasks and its admin port end with its runtime.
+fn stand_by(config: &Config, etcd: &config::Etcd, term: &mut Term) -> anyhow::Result<Option<Ending>> {
+    // What would keep it from serving shows now, and not when it is needed.
+    session::bind(config).and(Server::load_tls(config))?;
+    let runtime = Builder::new_current_thread().enable_all().build()?;
+    let ending = runtime.block_on(async {
+        let (outlook, reload) = (Arc::new(Outlook::default()), Arc::new(Notify::new()));
+        let (mut stops, mut hangups) = (Stops::new()?, signal(SignalKind::hangup())?);
+        admin::open_on_standby(config, outlook.clone(), reload.clone()).await?;
+        let hung_up = async {
+            while hangups.recv().await.is_some()
+                && let Err(error) = Config::load(&config.file)
+            {
+                tracing::warn!("the configuration is not reloaded, and the old one stays: {error}");
+            }
+        };
+        tokio::select! {
+            outcome = term.stand_by(config, etcd, &outlook) => return outcome.map(|()| None),
+            () = stops.next() => return Ok(Some(Ending::Stop)),
+            () = hung_up => {}
+            () = reload.notified() => tokio::time::sleep(ANSWER_TIME).await,
+        }
+        Ok(Some(Ending::Restart))
+    });
+    runtime.shutdown_background();
+    ending
 }
 
 async fn serve(
     config: Config,
+    term: Term,
     extensions: Extensions,
-    hangup: Hangup,
+    (mut stops, hangup): (Stops, Hangup),
     on_ready: impl FnOnce(&Config) + Send + 'static,
-) -> anyhow::Result<()> {
-    let (mut terminate, mut interrupt, mut hangups) =
-        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?, signal(SignalKind::hangup())?);
+) -> anyhow::Result<Ending> {
+    let mut hangups = signal(SignalKind::hangup())?;
     // The other parts take their counters from its recorder.
     let exporter = Exporter::install()?;
-    let (cluster, running) = Cluster::open(config, extensions.recovery)?;
-    let counters = Counters::open(cluster.clone())?;
+    let (cluster, running) = Cluster::open(config, term, extensions.recovery)?;
+    let counters = match Counters::open(cluster.clone()).await {
+        Err(_) if cluster.office.as_ref().is_some_and(|office| !office.lease.is_held()) => return Ok(Ending::Restart),
+        counters => counters?,
+    };
+    let (hand_overs, mut wishes) = mpsc::channel(1);
     let proxy = Arc::new(Proxy {
         server: Server::new(cluster.clone(), counters.clone())?,
         counters,
         consumers: Consumers::start(&cluster, extensions.managers)?,
         cluster: cluster.clone(),
         exporter,
-        tls: None.into(),
+        tls: Arc::default(),
+        hand_overs,
     });
     let accepting = proxy.server.accept(proxy.server.listen()?, proxy.start().await?);
-    cluster.history.record(Kind::Proxy, None, format!("Lockstep {} has started", env!("CARGO_PKG_VERSION")));
+    let as_one_of_several = cluster.office.as_ref().map(|office| format!(" to serve as {}", office.card.address));
+    cluster.history.record(
+        Kind::Proxy,
+        None,
+        format!("Lockstep {} has started{}", env!("CARGO_PKG_VERSION"), as_one_of_several.unwrap_or_default()),
+    );
     let mut running = tokio::spawn(running);
     tokio::spawn(announce(cluster.clone(), on_ready));
     let reloading = async {
@@ -79,21 +166,40 @@ async fn serve(
         }
     };
 
-    tokio::select! {
-        error = &mut running => return Err(error?),
+    let wish = tokio::select! {
+        error = &mut running => {
+            cluster.resign(None).await;
+            return Err(error?);
+        }
         never = accepting => match never {},
-        _ = terminate.recv() => {}
-        _ = interrupt.recv() => {}
-        () = reloading => {}
-    }
+        () = cluster.deposition() => {
+            tracing::warn!("this proxy has lost its lease in etcd, and stands by");
+            cluster.abdicate();
+            proxy.server.stop().await;
+            return Ok(Ending::Restart);
+        }
+        wish = wishes.recv() => wish,
+        standby = cluster.isolation() => Some((standby, oneshot::channel().0)),
+        () = stops.next() => None,
+        () = reloading => None,
+    };
+    drop(wishes);
+    let (heir, reply) = wish.unzip();
+    let heir = if heir.is_some() { heir } else { cluster.choose_standby(None).await.ok() };
     cluster.history.record(Kind::Proxy, None, "stopping, once open transactions have finished".into());
-    tokio::select! {
-        () = cluster.drain() => {}
-        _ = terminate.recv() => {}
-        _ = interrupt.recv() => {}
-    }
-    tokio::join!(proxy.server.stop(), proxy.consumers.stop());
-    Ok(())
+    let is_hurried = tokio::select! {
+        () = cluster.drain() => false,
+        () = stops.next() => true,
+    };
+    let leave = async {
+        proxy.consumers.stop().await;
+        cluster.resign(heir.as_ref()).await;
+    };
+    tokio::join!(proxy.server.stop(), leave);
+    let Some(reply) = reply.filter(|_| !is_hurried) else { return Ok(Ending::Stop) };
+    let _ = reply.send(cluster.await_successor().await);
+    let is_stopped = tokio::time::timeout(ANSWER_TIME, stops.next()).await.is_ok();
+    Ok(if is_stopped { Ending::Stop } else { Ending::Restart })
 }
 
 async fn announce(cluster: Arc<Cluster>, on_ready: impl FnOnce(&Config)) {

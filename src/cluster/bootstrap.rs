@@ -2,6 +2,7 @@
 //!
 //! | Data folder | Nodes | What happens |
 //! |---|---|---|
+//! | Any, and etcd has the list | Any | That holds (`takeover`) |
 //! | Has a list | None has a newer one | The list holds |
 //! | Has a list | One has a newer one | Refused: the folder is an old copy |
 //! | Empty | All answer, and none has a list | A new cluster: the first node leads, and identical ones follow |
@@ -12,7 +13,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, bail};
-use futures_util::future::join_all;
+use futures_util::future::{join_all, try_join_all};
 use tokio::sync::mpsc;
 
 use super::commands::CommandError;
@@ -29,7 +30,7 @@ use crate::recovery::{Catalogue, Job, Site};
 
 const SURVEY_INTERVAL: Duration = Duration::from_millis(500);
 /// With a list of its own, the proxy waits no longer than this for nodes that are silent.
-const GLANCE: Duration = Duration::from_millis(500);
+pub const GLANCE: Duration = Duration::from_millis(500);
 
 /// Returns once the member list can be trusted.
 pub async fn run(
@@ -42,7 +43,12 @@ pub async fn run(
             let outcome = found(cluster, &request.node, false).await;
             let _ = request.reply.send(outcome.map_err(|error| CommandError::Conflict(format!("{error:#}"))));
         }
-        let Some(waiting) = attempt(cluster).await? else { return Ok(()) };
+        let Some(waiting) = attempt(cluster).await? else {
+            let term =
+                cluster.office.as_ref().map_or(String::new(), |_| cluster.commits.journal.lineage.branch.clone());
+            cluster.roster.change(|members| members.term = term).await;
+            return Ok(());
+        };
         if cluster.waiting.lock().replace(waiting.clone()).as_ref() != Some(&waiting) {
             tracing::warn!("{waiting}");
         }
@@ -56,6 +62,9 @@ pub async fn run(
 
 /// Gives what it is waiting for, if it cannot settle the list yet.
 async fn attempt(cluster: &Cluster) -> anyhow::Result<Option<String>> {
+    if cluster.has_inherited {
+        return Ok(None);
+    }
     let own = cluster.roster.current();
     let (lists, silent) = survey(cluster, &own).await?;
     if !own.cluster.is_empty() {
@@ -151,18 +160,12 @@ async fn survey(
 /// Starts a new journal for a cluster whose data folder was lost. It begins where the active node
 /// that is furthest behind stands, since the lead's slots hold everything after that.
 async fn recover(cluster: &Cluster, members: Members) -> node::Result<()> {
-    let mut heads = Heads::new();
     let followers: Vec<_> =
         members.nodes.iter().filter(|member| member.state == State::Active && member.name() != members.lead).collect();
     let sources = if followers.is_empty() { members.get(&members.lead).into_iter().collect() } else { followers };
-    for member in sources {
-        let node = cluster.node(&member.address);
-        for database in node.databases().await? {
-            if let Some(Progress { position, .. }) = Progress::read(&node, &database).await? {
-                heads.entry(database).and_modify(|head| *head = position.min(*head)).or_insert(position);
-            }
-        }
-    }
+    let found =
+        try_join_all(sources.iter().map(async |member| positions(&cluster.node(&member.address)).await)).await?;
+    let heads = merge(&found, Ord::min);
     if heads.is_empty() {
         return Err(node::Error::Unfit("no node that was active is in the configuration: list one again".into()));
     }
@@ -170,6 +173,23 @@ async fn recover(cluster: &Cluster, members: Members) -> node::Result<()> {
     cluster.commits.journal.rebase(heads)?;
     cluster.roster.change(|own| *own = members).await;
     Ok(())
+}
+
+pub async fn positions(node: &Node) -> node::Result<Heads> {
+    let mut positions = Heads::new();
+    for database in node.databases().await? {
+        positions.extend(Progress::read(node, &database).await?.map(|progress| (database, progress.position)));
+    }
+    Ok(positions)
+}
+
+/// For each database, one of the nodes' positions.
+pub fn merge(nodes: &[Heads], choose: fn(Position, Position) -> Position) -> Heads {
+    let mut heads = Heads::new();
+    for (database, &position) in nodes.iter().flatten() {
+        heads.entry(database.clone()).and_modify(|head| *head = choose(*head, position)).or_insert(position);
+    }
+    heads
 }
 
 /// Begins a history with what one node holds. With `compare`, identical nodes join it at once.
@@ -194,7 +214,7 @@ async fn found(cluster: &Cluster, name: &str, compare: bool) -> anyhow::Result<(
             connection.script("SELECT lockstep.untame(); UPDATE lockstep.progress SET repair = ''").await?;
             Progress {
                 position,
-                journal: cluster.commits.journal.id.clone(),
+                journal: cluster.commits.journal.lineage.branch.clone(),
                 floor: cluster.commits.journal.last(),
                 ..Progress::default()
             }

@@ -332,7 +332,8 @@ impl Cluster {
     }
 
     async fn forget(&self, name: &str) {
-        let is_configured = self.config.nodes().any(|node| node.name == name);
+        // Other proxies have configurations of their own, which may list it.
+        let is_configured = self.office.is_some() || self.config.nodes().any(|node| node.name == name);
         self.roster.change(|members| members.remove(name, is_configured)).await;
     }
 

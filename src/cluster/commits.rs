@@ -10,6 +10,7 @@ use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, timeout_at};
 
 use super::gate::{Gate, Marks};
+use super::mirror::Mirrors;
 use crate::config::{Config, Timeouts};
 use crate::journal::Journal;
 use crate::position::Index;
@@ -39,6 +40,8 @@ pub struct Ticket {
 
 pub struct Commits {
     pub journal: Arc<Journal>,
+    pub(super) mirrors: Mirrors,
+    has_standbys: bool,
     pub(super) timeouts: parking_lot::Mutex<Timeouts>,
     gate: Mutex<Gate>,
     marks: watch::Sender<Marks>,
@@ -87,9 +90,11 @@ impl Drop for Ticket {
 impl Commits {
     /// Starts the thread that flushes the journal.
     pub fn start(journal: Arc<Journal>, config: &Config) -> Arc<Commits> {
-        let gate = Gate::new(config.min_active_nodes(), journal.last());
+        let gate = Gate::new(config.min_active_nodes(), config.etcd.is_some(), journal.last());
         let commits = Arc::new(Commits {
             journal,
+            mirrors: Mirrors::default(),
+            has_standbys: config.etcd.is_some(),
             timeouts: config.timeouts.into(),
             marks: watch::Sender::new(gate.marks()),
             short: AtomicBool::new(true),
@@ -149,7 +154,12 @@ impl Commits {
 
     /// Waits until no failover can lose the record at `index`.
     pub async fn journaled(&self, index: Index) {
-        self.reach(|marks| marks.journaled, index).await;
+        let lag = self.timeouts.lock().lag;
+        while tokio::time::timeout(lag, self.reach(|marks| marks.journaled, index)).await.is_err() {
+            if self.has_standbys && index <= self.journal.flushed() {
+                self.complain(index);
+            }
+        }
     }
 
     /// Waits until a commit may be acknowledged. Says `false` if too few nodes are left for that.
@@ -168,11 +178,15 @@ impl Commits {
                 return false;
             }
             if !heavy {
-                self.overdue.fetch_max(index, Ordering::Relaxed);
-                self.complaints.notify_one();
+                self.complain(index);
             }
         }
         true
+    }
+
+    fn complain(&self, index: Index) {
+        self.overdue.fetch_max(index, Ordering::Relaxed);
+        self.complaints.notify_one();
     }
 
     /// Waits for a commit to have been held up, and gives its index.

@@ -13,7 +13,7 @@ use tokio::sync::{mpsc, oneshot};
 
 use super::commands::CommandError;
 use super::lead::{self, Lead};
-use super::members::Tenure;
+use super::members::{Members, Standing, Tenure};
 use super::tend::Attendance;
 use super::{Cluster, bootstrap, database_commands, health, tend};
 use crate::journal::record::Heads;
@@ -134,9 +134,17 @@ async fn install(cluster: &Cluster, name: &str) -> Option<Arc<Lead>> {
     let attendance = cluster.roster.attendance(name)?;
     let resumes = cluster.roster.current().lead == name;
     if !resumes {
-        let tenure = attendance.run(prepare_successor(cluster, &attendance)).await?;
+        let (tenure, has_skipped) = attendance.run(prepare_successor(cluster, &attendance)).await?;
         attendance.tenure.send_replace(Some(tenure.id.clone()));
-        cluster.roster.change(|members| members.promote(name, tenure)).await;
+        let promote = |members: &mut Members| {
+            members.promote(name, tenure);
+            if has_skipped {
+                members.doubt_followers();
+            }
+        };
+        cluster.roster.change(promote).await;
+    } else if cluster.roster.current().heirs.is_some() {
+        attendance.run(cluster.bridge_gap(&attendance.node)).await?;
     }
     attendance.host.leads.store(true, Ordering::Relaxed);
     cluster.hosts.renew();
@@ -153,8 +161,8 @@ async fn install(cluster: &Cluster, name: &str) -> Option<Arc<Lead>> {
     Some(lead)
 }
 
-/// Lets the successor finish the journal, and readies it.
-async fn prepare_successor(cluster: &Cluster, attendance: &Attendance) -> node::Result<Tenure> {
+/// Lets the successor finish the journal, and readies it. Also says whether it was ahead of the journal.
+async fn prepare_successor(cluster: &Cluster, attendance: &Attendance) -> node::Result<(Tenure, bool)> {
     let (node, journal) = (&attendance.node, &cluster.commits.journal);
     let (last, heads) = journal.heads();
     while cluster.commits.gate(|gate| gate.applied_by(node.name())) < last {
@@ -162,14 +170,16 @@ async fn prepare_successor(cluster: &Cluster, attendance: &Attendance) -> node::
     }
     cluster.commits.journaled(last).await;
     let tenure = cluster.roster.current().next_tenure(attendance.server_start.clone());
-    let positions = health::within(10 * cluster.timeouts().node, prepare(node, heads.keys(), &tenure)).await?;
-    if positions.iter().any(|(database, position)| *position < heads[database]) {
+    let databases: Vec<String> = match cluster.standings.borrow().get(node.name()) {
+        Some(Standing::Ready(own)) if own.get(HOME) > heads.get(HOME) => own.keys().cloned().collect(),
+        _ => heads.keys().cloned().collect(),
+    };
+    let positions = health::within(10 * cluster.timeouts().node, prepare(node, databases.iter(), &tenure)).await?;
+    if positions.iter().any(|(database, position)| Some(position) < heads.get(database)) {
         return Err(node::Error::Unfit("it lacks commits that the journal has".into()));
     }
-    if positions != heads {
-        journal.rebase(positions)?;
-    }
-    Ok(tenure)
+    let has_skipped = positions != heads;
+    cluster.skip_to(positions).map(|()| (tenure, has_skipped))
 }
 
 /// Gives a node what a lead needs in each of these databases, and returns where they stand.
@@ -217,6 +227,6 @@ impl Cluster {
         if let Some(attendance) = self.roster.attendance(name) {
             attendance.fail(reason);
         }
-        self.standings.send_modify(|standings| drop(standings.insert(name.into(), super::Standing::Down)));
+        self.standings.send_modify(|standings| drop(standings.insert(name.into(), Standing::Down)));
     }
 }

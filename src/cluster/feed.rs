@@ -206,7 +206,7 @@ impl Feed<'_> {
     fn confirmable(&mut self) -> Option<Lsn> {
         self.unconfirmed.pop_back_if(|(index, _)| *index == self.last_index);
         self.unconfirmed.push_back((self.last_index, self.reached));
-        let recorded = self.lead.commits.marks().recorded;
+        let recorded = self.lead.commits.marks().recorded.min(self.lead.commits.mirrors.everywhere());
         std::iter::from_fn(|| self.unconfirmed.pop_front_if(|(index, _)| *index <= recorded)).last().map(|(_, lsn)| lsn)
     }
 

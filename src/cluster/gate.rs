@@ -25,7 +25,8 @@ pub enum Duty {
 /// How far each kind of waiter is released.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Marks {
-    /// Flushed in the journal: no failover can lose it.
+    /// No failover can lose it. It is flushed in the journal, and where a standby could take over
+    /// without that, it is on every active node.
     pub journaled: Index,
     /// Also durable on every active node.
     pub active: Index,
@@ -47,13 +48,21 @@ struct Place {
 #[derive(Debug)]
 pub struct Gate {
     min_active: usize,
+    has_standbys: bool,
+    flushed: Index,
     places: BTreeMap<String, Place>,
     marks: Marks,
 }
 
 impl Gate {
-    pub fn new(min_active: usize, journaled: Index) -> Gate {
-        Gate { min_active, places: BTreeMap::new(), marks: Marks { journaled, short: true, ..Marks::default() } }
+    pub fn new(min_active: usize, has_standbys: bool, flushed: Index) -> Gate {
+        Gate {
+            min_active,
+            has_standbys,
+            flushed,
+            places: BTreeMap::new(),
+            marks: Marks { short: true, ..Marks::default() },
+        }
     }
 
     pub fn marks(&self) -> Marks {
@@ -78,7 +87,7 @@ impl Gate {
     }
 
     pub fn flushed(&mut self, index: Index) {
-        self.marks.journaled = index;
+        self.flushed = index;
         self.settle();
     }
 
@@ -100,9 +109,8 @@ impl Gate {
     }
 
     fn settle(&mut self) {
-        let journaled = self.marks.journaled;
         let least = |wanted: fn(Duty) -> bool, index: fn(&Place) -> Index| {
-            self.places.values().filter(|place| wanted(place.duty)).map(index).fold(journaled, Index::min)
+            self.places.values().filter(|place| wanted(place.duty)).map(index).fold(self.flushed, Index::min)
         };
         let is_active = |duty| matches!(duty, Duty::Lead | Duty::Follower);
         let active = least(|duty| duty == Duty::Follower, |place| place.applied);
@@ -110,6 +118,7 @@ impl Gate {
         let recorded = least(is_active, |place| place.recorded);
 
         let marks = &mut self.marks;
+        marks.journaled = if self.has_standbys { marks.journaled.max(active) } else { self.flushed };
         marks.short = self.places.values().filter(|place| is_active(place.duty)).count() < self.min_active;
         if !marks.short {
             marks.active = marks.active.max(active);
@@ -124,7 +133,7 @@ mod tests {
     use super::*;
 
     fn gate(min_active: usize, b: Duty, c: Duty) -> Gate {
-        let mut gate = Gate::new(min_active, 0);
+        let mut gate = Gate::new(min_active, false, 0);
         gate.assign([("a", Duty::Lead), ("b", b), ("c", c)]);
         gate.flushed(9);
         gate.progressed("a", 8, 1);
@@ -145,6 +154,14 @@ mod tests {
         ] {
             assert_eq!(gate(1, b, c).marks(), Marks { journaled: 9, active, everywhere, recorded: 1, short: false });
         }
+    }
+
+    #[test]
+    fn with_standbys_nothing_is_safe_to_see_before_the_followers_have_it() {
+        let mut gate = Gate::new(1, true, 9);
+        gate.assign([("a", Duty::Lead), ("b", Duty::Follower), ("c", Duty::Lagging)]);
+        gate.progressed("b", 5, 5);
+        assert_eq!(gate.marks().journaled, 5);
     }
 
     #[test]

@@ -49,6 +49,7 @@ pub struct History {
     file: PathBuf,
     /// The oldest first.
     pub events: watch::Sender<VecDeque<Event>>,
+    storing: tokio::sync::Mutex<()>,
 }
 
 impl History {
@@ -56,7 +57,11 @@ impl History {
         let file = data_dir.join("events");
         let stored = file.exists().then(|| block::read_whole(&file, MAGIC)).transpose();
         let stored = stored.inspect_err(|error| tracing::warn!("the history of events starts anew: {error}"));
-        History { file, events: watch::Sender::new(stored.ok().flatten().unwrap_or_default()) }
+        History {
+            file,
+            events: watch::Sender::new(stored.ok().flatten().unwrap_or_default()),
+            storing: Default::default(),
+        }
     }
 
     pub fn record(&self, kind: Kind, node: Option<&str>, message: String) {
@@ -106,12 +111,17 @@ impl History {
     pub(super) async fn keep(&self) -> anyhow::Error {
         let mut events = self.events.subscribe();
         loop {
-            let (file, list) = (self.file.clone(), events.borrow_and_update().clone());
-            let store = move || block::write_whole(&file, MAGIC, &serde_json::to_vec(&list)?);
-            if let Ok(Err(error)) = tokio::task::spawn_blocking(store).await {
-                tracing::warn!("cannot store the history of events: {error}");
-            }
+            self.store().await;
             let _ = events.changed().await;
+        }
+    }
+
+    pub(super) async fn store(&self) {
+        let _alone = self.storing.lock().await;
+        let (file, list) = (self.file.clone(), self.events.borrow().clone());
+        let store = move || block::write_whole(&file, MAGIC, &serde_json::to_vec(&list)?);
+        if let Ok(Err(error)) = tokio::task::spawn_blocking(store).await {
+            tracing::warn!("cannot store the history of events: {error}");
         }
     }
 }

@@ -142,7 +142,7 @@ impl Lead {
     }
 
     pub fn is_lost(&self) -> bool {
-        self.is_lost.load(Ordering::SeqCst)
+        self.is_lost.load(Ordering::SeqCst) || self.node.is_forfeit()
     }
 
     /// A token of the caller's own, so that polling it takes no shared lock.
@@ -272,10 +272,17 @@ impl Drop for Admission {
 /// Ends what is left on a node of sessions that a proxy at this address has given up: the ones
 /// that are writing, or all of them. They could otherwise commit, or hold locks, long after.
 pub(super) async fn end_orphans(home: &Lazy, all: bool) -> node::Result<()> {
-    let orphans = "FROM pg_stat_activity
-                   WHERE backend_type = 'client backend' AND client_addr IS NOT DISTINCT FROM inet_client_addr()
-                     AND application_name <> current_setting('application_name') AND ($1 OR backend_xid IS NOT NULL OR wait_event_type = 'Lock')";
-    let ended = home.query(&format!("SELECT pid, pg_terminate_backend(pid) {orphans}"), &[&all.to_string()]).await?;
+    let orphans = "backend_type = 'client backend' AND client_addr IS NOT DISTINCT FROM inet_client_addr()
+        AND ($1 OR backend_xid IS NOT NULL OR wait_event_type = 'Lock')";
+    end_backends(home, orphans, &[&all.to_string()]).await
+}
+
+/// Ends the backends that meet a condition, but for this proxy's own, and waits until they have gone.
+pub(super) async fn end_backends(home: &Lazy, condition: &str, parameters: &[&str]) -> node::Result<()> {
+    let sql = format!(
+        "SELECT pid, pg_terminate_backend(pid) FROM pg_stat_activity WHERE application_name <> current_setting('application_name') AND ({condition})"
+    );
+    let ended = home.query(&sql, parameters).await?;
     let pids = crate::sql::array(&ended.iter().map(|row| row.text(0)).collect::<Vec<_>>());
     while !ended.is_empty()
         && !home.query("SELECT FROM pg_stat_activity WHERE pid = ANY ($1)", &[&pids]).await?.is_empty()

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::gate::Duty;
 use crate::config;
 use crate::journal::record::Heads;
-use crate::position::Epoch;
+use crate::position::{Epoch, Index};
 
 /// The version of the stored list, in the data folder and on the nodes.
 pub const VERSION: u32 = 1;
@@ -79,6 +79,12 @@ pub struct Members {
     pub nodes: Vec<Member>,
     /// Nodes that were removed on the admin port while the configuration still lists them.
     pub removed: Vec<String>,
+    /// Names the serving proxy's time in office. It is empty without etcd.
+    pub term: String,
+    /// While the journal may lack commits that clients have seen: the nodes that are sure to have them.
+    pub heirs: Option<Vec<String>>,
+    /// While no node leads: a branch of the journal, and an index up to which a copy of it is whole.
+    pub journal_end: Option<(String, Index)>,
 }
 
 /// What is known of a node that is meant to serve.
@@ -212,6 +218,7 @@ impl Members {
         self.set(name, State::Active, None);
         self.set_seal(name, None);
         (self.epoch, self.tenure) = (tenure.first_epoch, tenure);
+        (self.heirs, self.journal_end) = (None, None);
     }
 
     /// Lets the lead go on, in a new epoch if its server has restarted. Gives the epoch.
@@ -221,7 +228,24 @@ impl Members {
             self.epoch += 1;
         }
         self.set(&self.lead.clone(), State::Active, None);
+        (self.heirs, self.journal_end) = (None, None);
         self.epoch
+    }
+
+    /// Notes that the journal may not be whole. Heirs that have been named stay the same.
+    pub fn name_heirs(&mut self) {
+        let active = self.nodes.iter().filter(|member| member.state == State::Active);
+        self.heirs.get_or_insert(active.map(|member| member.name().into()).collect());
+    }
+
+    pub fn is_heir(&self, name: &str) -> bool {
+        self.heirs.iter().flatten().any(|heir| heir == name)
+    }
+
+    /// Has the followers show anew that they hold all of the journal, since that has skipped commits.
+    pub fn doubt_followers(&mut self) {
+        let followers = self.nodes.iter_mut().filter(|member| member.state.is_serving() && member.name() != self.lead);
+        followers.for_each(|member| member.state = State::Syncing);
     }
 
     pub fn add(&mut self, member: Member) {
@@ -251,6 +275,16 @@ impl Members {
         }
     }
 
+    /// The same where each proxy has a configuration of its own, so that none of them adds or removes a node.
+    pub fn configure_shared<'a>(&mut self, configured: impl Iterator<Item = &'a config::Node>) {
+        for node in configured {
+            for member in self.nodes.iter_mut().filter(|member| member.name() == node.name) {
+                member.configure_weight(node.weight);
+                member.address = node.clone();
+            }
+        }
+    }
+
     /// What commits must wait for. `joining` nodes are waited for before the list calls them active.
     pub fn duties<'a>(&'a self, joining: &'a [String]) -> impl Iterator<Item = (&'a str, Duty)> {
         self.nodes.iter().map(move |member| {
@@ -270,6 +304,7 @@ impl Members {
     /// The last lead goes on if it can, since it may hold commits that no other node has. Failing
     /// that, the journal has every acknowledged commit, and any node that holds all of it will do.
     /// One that is ahead of the journal, which can lose its unflushed tail, comes first.
+    /// After a takeover the journal is no such proof, and only heirs will do.
     pub fn successor(&self, standings: &BTreeMap<String, Standing>, journal: &Heads) -> Option<&str> {
         let standing = |name: &str| standings.get(name).filter(|_| self.state(name) != Some(State::Inactive));
         match standing(&self.lead) {
@@ -277,15 +312,18 @@ impl Members {
             Some(Standing::Unknown) => return None,
             Some(Standing::Down) | None => {}
         }
-        let candidates = self.nodes.iter().rev().filter_map(|member| {
-            let Some(Standing::Ready(positions)) = standing(member.name()) else { return None };
-            let beyond = positions
-                .iter()
-                .filter(|(name, position)| journal.get(*name).is_some_and(|head| *position > head))
-                .map(|(_, position)| *position)
-                .max();
-            Some(((beyond, member.state == State::Active), member.name()))
-        });
+        let candidates =
+            self.nodes.iter().rev().filter(|member| self.heirs.is_none() || self.is_heir(member.name())).filter_map(
+                |member| {
+                    let Some(Standing::Ready(positions)) = standing(member.name()) else { return None };
+                    let beyond = positions
+                        .iter()
+                        .filter(|(name, position)| journal.get(*name).is_some_and(|head| *position > head))
+                        .map(|(_, position)| *position)
+                        .max();
+                    Some(((beyond, member.state == State::Active), member.name()))
+                },
+            );
         candidates.max_by_key(|candidate| candidate.0).map(|candidate| candidate.1)
     }
 

@@ -8,6 +8,7 @@ mod balance;
 mod bootstrap;
 mod commands;
 mod commits;
+mod copying;
 mod database;
 mod database_commands;
 mod election;
@@ -20,14 +21,18 @@ mod known;
 mod lead;
 mod logins;
 mod members;
+mod mirror;
 mod pace;
+mod proxies;
 mod repairs;
 mod roster;
 mod settings;
 #[cfg(test)]
 mod simulation;
 mod source;
+mod standby;
 mod store;
+mod takeover;
 mod tend;
 mod verification;
 mod writes;
@@ -47,12 +52,16 @@ pub use known::Known;
 pub use lead::{Admission, Lead};
 use members::Standing;
 pub use members::State;
+pub use mirror::PARAMETER as STANDBY_PARAMETER;
+pub use proxies::ProxyStatus;
 use roster::Roster;
+pub use standby::{Outlook, Term};
 use tokio::sync::{Mutex, Notify, mpsc, watch};
+use tokio_util::sync::CancellationToken;
 pub use verification::Verdict;
 
 use crate::config::{self, Config};
-use crate::journal::Journal;
+use crate::etcd::Office;
 use crate::node::{Access, Node};
 use crate::recovery::{Catalogue, Service, Site, Snapshot};
 use crate::sql::statement::Failure;
@@ -65,9 +74,13 @@ pub struct Cluster {
     /// The configuration as of the start.
     pub config: Config,
     /// The same as of the last reload, for the settings that one can change.
-    pub live: ArcSwap<Config>,
+    pub live: Arc<ArcSwap<Config>>,
     pub history: Arc<History>,
-
+    /// With etcd, this proxy's right to serve.
+    pub office: Option<Arc<Office>>,
+    /// Its member list came from etcd, so another proxy may have served before it.
+    pub has_inherited: bool,
+    resigned: CancellationToken,
     pub commits: Arc<Commits>,
     pub hosts: Arc<Hosts>,
     access: Arc<Access>,
@@ -90,20 +103,18 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    /// Opens the data folder. The future runs the cluster, and ends only if it cannot go on.
+    /// The future runs the cluster, and ends only if it cannot go on.
     pub fn open(
         config: Config,
+        Term { folder, journal, office, inherited }: Term,
         catalogue: Catalogue,
     ) -> anyhow::Result<(Arc<Cluster>, impl Future<Output = anyhow::Error>)> {
-        config.recovery.strategies.keys().try_for_each(|name| catalogue.strategy(name, &config.recovery).map(drop))?;
-        let folder = store::Folder::lock(&config.data_dir)?;
-        let journal =
-            Arc::new(Journal::open(&config.data_dir.join(crate::journal::FOLDER), config.journal.max_size())?);
-        let commits = Commits::start(journal, &config);
+        journal.publish();
+        let (commits, has_inherited) = (Commits::start(Arc::new(journal), &config), inherited.is_some());
         let history = Arc::new(History::open(&config.data_dir));
-        let roster = Roster::open(folder, &config, commits.clone(), history.clone())?;
+        let roster = Roster::open(folder, office.clone(), inherited, &config, commits.clone(), history.clone())?;
         let (requests, inbox) = mpsc::channel(1);
-        let access = Access::new(&config)?;
+        let access = Access::under(&config, office.as_ref().map(|office| office.lease.clone()))?;
         let cluster = Arc::new_cyclic(|cluster| Cluster {
             access,
             site: Arc::new(Site {
@@ -114,8 +125,11 @@ impl Cluster {
             }),
             repairs: repairs::Repairs::default(),
             tended: watch::Sender::default(),
-            live: ArcSwap::from_pointee(config.clone()),
+            live: Arc::new(ArcSwap::from_pointee(config.clone())),
             history,
+            office,
+            has_inherited,
+            resigned: CancellationToken::new(),
             config,
             commits,
             hosts: Arc::default(),
@@ -161,6 +175,10 @@ impl Cluster {
         let mut leads = self.lead.subscribe();
         let serving = leads.wait_for(|lead| lead.as_ref().is_some_and(|lead| !lead.is_lost()));
         tokio::time::timeout(patience, serving).await.ok()?.ok()?.clone()
+    }
+
+    pub fn id(&self) -> String {
+        self.roster.members.borrow().cluster.clone()
     }
 
     pub fn databases(&self) -> Vec<String> {
@@ -213,12 +231,12 @@ impl Cluster {
     }
 
     async fn maintain_journal(&self) -> anyhow::Error {
-        let mut was_well = true;
+        let (mut was_well, mut marked) = (true, 0);
         loop {
             let (journal, needed) = (self.commits.journal.clone(), self.commits.gate(|gate| gate.needed_after()));
-            let outcome = tokio::task::spawn_blocking(move || journal.maintain(needed))
-                .await
-                .unwrap_or_else(|error| Err(error.into()));
+            let safe = Some(self.commits.flushed()).filter(|&safe| self.office.is_some() && safe > marked);
+            let maintain = move || journal.maintain(needed).and(safe.map_or(Ok(()), |index| journal.mark_safe(index)));
+            let outcome = tokio::task::spawn_blocking(maintain).await.unwrap_or_else(|error| Err(error.into()));
             match &outcome {
                 Err(error) if was_well => self.history.record(
                     history::Kind::Journal,
@@ -230,7 +248,7 @@ impl Cluster {
                 }
                 _ => {}
             }
-            was_well = outcome.is_ok();
+            (was_well, marked) = (outcome.is_ok(), safe.filter(|_| outcome.is_ok()).unwrap_or(marked));
             let _ = tokio::time::timeout(MAINTENANCE_INTERVAL, self.commits.journal.rolled.notified()).await;
         }
     }

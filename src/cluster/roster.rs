@@ -14,6 +14,7 @@ use super::members::{Members, State};
 use super::store::{self, Folder};
 use super::tend::Attendance;
 use crate::config::Config;
+use crate::etcd::Office;
 use crate::position::Index;
 
 /// Once one node has a new list, the others get this long before the change goes ahead.
@@ -21,6 +22,7 @@ const STRAGGLER_PATIENCE: Duration = Duration::from_millis(100);
 
 pub struct Roster {
     folder: Arc<Folder>,
+    office: Option<Arc<Office>>,
     commits: Arc<Commits>,
     history: Arc<History>,
     pub members: watch::Sender<Members>,
@@ -35,16 +37,20 @@ impl Roster {
     /// Loads the list. Its cluster id is empty if the folder has none, or has no journal to go with it.
     pub fn open(
         folder: Folder,
+        office: Option<Arc<Office>>,
+        inherited: Option<Members>,
         config: &Config,
         commits: Arc<Commits>,
         history: Arc<History>,
     ) -> anyhow::Result<Arc<Roster>> {
         let has_journal = !commits.journal.heads().1.is_empty();
-        let mut members = folder.load()?.filter(|_| has_journal).unwrap_or_default();
-        members.configure(config.nodes());
+        let mut own = folder.load()?.filter(|_| has_journal).unwrap_or_default();
+        own.configure(config.nodes());
+        let members = inherited.unwrap_or(own);
         commits.gate(|gate| gate.assign(members.duties(&[])));
         Ok(Arc::new(Roster {
             folder: Arc::new(folder),
+            office,
             commits,
             history,
             members: watch::Sender::new(members),
@@ -70,7 +76,7 @@ impl Roster {
     /// Makes commits wait for a node, and gives the index that it must reach to be active.
     pub async fn begin_joining(self: &Arc<Self>, name: &str) -> Index {
         self.change_with_joining(|_, joining| joining.push(name.into())).await;
-        self.commits.marks().active
+        self.commits.marks().journaled
     }
 
     /// Calls a joining node active, unless it has since held commits up or the lead has changed.
@@ -113,9 +119,15 @@ impl Roster {
         result
     }
 
-    /// Writes the list to the folder, and then to the nodes. If none takes it, no lead is left to
+    /// Writes the list to etcd, the folder, and then the nodes. If none of those takes it, no lead is left to
     /// acknowledge anything either, and a node that comes back is given the list first.
     async fn persist(&self, members: &Members) {
+        if let Some(office) = &self.office
+            && let Err(error) = office.store(store::MEMBERS_KEY, members).await
+        {
+            tracing::debug!("the member list stays as it is: {error}");
+            return std::future::pending().await;
+        }
         let (folder, members) = (self.folder.clone(), Arc::new(members.clone()));
         let saved = members.clone();
         if let Ok(Err(error)) = tokio::task::spawn_blocking(move || folder.save(&saved)).await {

@@ -74,7 +74,7 @@ impl World {
             flushed: 0,
             acknowledged: 0,
             has_lead: true,
-            gate: Gate::new(min_active, 0),
+            gate: Gate::new(min_active, false, 0),
             durable: members.clone(),
             in_force: members,
             pending: None,
@@ -187,7 +187,7 @@ impl World {
             self.durable = members;
         }
         (self.in_force, self.flushed, self.has_lead) = (self.durable.clone(), self.written, false);
-        self.gate = Gate::new(self.min_active, self.flushed);
+        self.gate = Gate::new(self.min_active, false, self.flushed);
         self.joining.clear();
         self.assign();
     }

@@ -1,4 +1,4 @@
-//! Where the member list is kept: in the data folder, and on every node.
+//! Where the member list is kept: in the data folder, on every node, and in etcd if that is used.
 
 use std::fs::{self, File};
 use std::io;
@@ -12,6 +12,9 @@ use super::members::{Members, VERSION};
 use crate::journal::{self, block};
 use crate::node::{self, Connection, Lazy, install};
 
+/// The keys in etcd of the list, and of the lineage of the journal that goes with it.
+pub const MEMBERS_KEY: &str = "members";
+pub const LINEAGE_KEY: &str = "lineage";
 const MAGIC: &[u8; 8] = b"LSTPMEMB";
 /// The list is written in place into two files, each with room to spare. A write that a crash
 /// tears leaves the other, and a full disk does not keep a node from being taken out.
@@ -33,6 +36,20 @@ impl Folder {
             (0..50).any(|_| lock.try_lock().inspect_err(|_| std::thread::sleep(Duration::from_millis(20))).is_ok());
         ensure!(is_locked, "another proxy is using the data folder {}", path.display());
         Ok(Folder { path: path.into(), _lock: lock })
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Deletes the list.
+    pub fn forget(&self) -> io::Result<()> {
+        FILES
+            .map(|name| self.path.join(name))
+            .into_iter()
+            .filter(|path| path.exists())
+            .try_for_each(fs::remove_file)?;
+        block::sync_folder(&self.path)
     }
 
     /// The list, unless none was ever stored here.
@@ -86,9 +103,11 @@ pub async fn fetch(home: &mut Connection) -> node::Result<Option<Members>> {
 
 /// Stores the list on a node, unless that has a newer one.
 pub async fn send(home: &Lazy, members: &Members) -> node::Result<()> {
-    let sql = "INSERT INTO lockstep.members AS m (generation, list) VALUES ($1, $2)
-               ON CONFLICT (only_row) DO UPDATE SET generation = $1, list = $2 WHERE m.generation <= $1";
-    home.query(sql, &[&members.generation.to_string(), &serde_json::to_string(members)?]).await.map(drop)
+    let sql = "INSERT INTO lockstep.members AS m (generation, list, name) VALUES ($1, $2, $3) ON CONFLICT (only_row)
+               DO UPDATE SET (generation, list, name, holder, holder_address) = ($1, $2, $3, DEFAULT, DEFAULT) WHERE m.generation <= $1";
+    home.query(sql, &[&members.generation.to_string(), &serde_json::to_string(members)?, home.node().name()])
+        .await
+        .map(drop)
 }
 
 #[cfg(test)]

@@ -92,6 +92,10 @@ async fn tend(cluster: Arc<Cluster>, name: String) -> String {
         let (retry, started, request) = (cluster.retry.notified(), Instant::now(), cluster.repairs.take_order(&name));
         let mut pause_max = RETRY_PAUSE_MAX;
         let bring_back = async {
+            if cluster.has_inherited {
+                health::within(cluster.timeouts().node, cluster.evict_predecessor(&cluster.node(&member.address)))
+                    .await?;
+            }
             let recovered = cluster.recover(&member, request, is_damaged).await.map_err(|error| {
                 match error.downcast::<node::Error>() {
                     Ok(error) if error.is_disconnect() => error,
@@ -202,7 +206,7 @@ async fn follow(cluster: &Arc<Cluster>, attendance: &Attendance, after_failure: 
         if after_failure {
             lead::end_orphans(&attendance.home, !leads).await?;
         }
-        recovery::audit(node, &applier.stored(), journal, &members.tenure.id).await?;
+        recovery::audit(node, &applier.stored(), journal, (&members.tenure.id, journal.heads().1)).await?;
     } else {
         // A promotion or a retirement that was cut short leaves slots, which would hold its log.
         slots::drop_all(&mut node.connect(HOME).await?).await?;
@@ -280,7 +284,11 @@ impl Follower<'_> {
                 applier.lead(&id);
             }
             if members.has_changed().unwrap_or(false) {
-                current = members.borrow_and_update().clone();
+                let before = std::mem::replace(&mut current, members.borrow_and_update().clone());
+                // At these changes the journal may have skipped commits.
+                if (&before.tenure.id, &before.heirs) != (&current.tenure.id, &current.heirs) {
+                    (self.goal, self.verified_in) = (None, None);
+                }
             }
             if self.led.as_ref().is_some_and(|led| *led != current.tenure.id) {
                 return Ok(());
@@ -330,7 +338,7 @@ impl Follower<'_> {
                 if since.elapsed() > self.cluster.timeouts().lag / 4 {
                     let (index, heads) = journal.heads();
                     self.goal = Some(Goal::CatchUp { index, heads, since: Instant::now() });
-                } else if roster.members.borrow().state(self.name()) != Some(State::Active) {
+                } else if members.heirs.is_none() && roster.members.borrow().state(self.name()) != Some(State::Active) {
                     self.goal = Some(Goal::Join {
                         index: roster.begin_joining(self.name()).await,
                         tenure: members.tenure.id.clone(),
@@ -354,7 +362,7 @@ impl Follower<'_> {
             let foreign = positions.iter().find(|&(name, position)| {
                 now.get(name).is_some_and(|head| position > head) && position.epoch < members.tenure.first_epoch
             });
-            if let Some((name, position)) = foreign {
+            if let Some((name, position)) = foreign.filter(|_| members.heirs.is_none()) {
                 return Err(Error::Diverged(format!(
                     "its database \"{name}\" is at {position}, which is not in the cluster's history"
                 )));

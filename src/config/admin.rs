@@ -75,6 +75,15 @@ impl Admin {
         super::decode(&text).and_then(resolve).map_err(|fault| super::invalid(&text, file, fault))
     }
 
+    /// The port's URL. `host` is where to find it if it listens on every address.
+    pub fn url(&self, host: &str) -> String {
+        let address = match self.listen.ip().is_unspecified() {
+            true => format!("{host}:{}", self.listen.port()),
+            false => self.listen.to_string(),
+        };
+        self.url.clone().unwrap_or(format!("{}://{address}", if self.tls.is_some() { "https" } else { "http" }))
+    }
+
     /// Fetches the admin token, and has paths start at `folder`.
     pub(super) fn resolve(&mut self, folder: &Path) -> Result<(), (usize, String)> {
         let files =

@@ -1,7 +1,9 @@
 //! The configuration file: its shape, its defaults, and errors that name the file and the line.
 
+mod access;
 mod admin;
 mod consumers;
+mod etcd;
 mod node;
 mod recovery;
 mod reload;
@@ -17,6 +19,7 @@ use std::time::Duration;
 pub use admin::{Admin, AdminTls, Events, Webhook};
 use bytesize::ByteSize;
 pub use consumers::{Beginning, Consumer, Destination};
+pub use etcd::Etcd;
 pub use node::{Node, NodeEntry};
 pub use recovery::{Recovery, Strategy, Tuning, Verify};
 pub use secret::Secret;
@@ -54,6 +57,8 @@ pub struct Config {
     pub pool: Pool,
     /// TLS towards clients.
     pub tls: Option<ClientTls>,
+    #[serde(default)]
+    access: Vec<access::Rule>,
     /// The admin port.
     pub admin: Admin,
     /// Who is told of the cluster's events.
@@ -61,6 +66,8 @@ pub struct Config {
     pub events: Events,
     /// How the proxy logs in to the nodes.
     pub backend: Backend,
+    /// How several proxies agree on the one that serves.
+    pub etcd: Option<Etcd>,
     /// The journal's size.
     #[serde(default)]
     pub journal: Journal,
@@ -147,6 +154,8 @@ pub struct ClientTls {
     pub certificate: PathBuf,
     /// A PEM file with its private key.
     pub key: PathBuf,
+    /// A PEM file of the authorities that sign the other proxies' certificates.
+    pub ca: Option<PathBuf>,
     /// Whether TCP clients must use TLS.
     #[serde(default = "yes")]
     pub required: bool,
@@ -233,7 +242,8 @@ impl Config {
             .consumers
             .iter_mut()
             .filter_map(|consumer| if let Destination::File(path) = &mut consumer.sink { Some(path) } else { None });
-        let tls_files = config.tls.iter_mut().flat_map(|tls| [&mut tls.certificate, &mut tls.key]);
+        let tls_files =
+            config.tls.iter_mut().flat_map(|tls| [&mut tls.certificate, &mut tls.key].into_iter().chain(&mut tls.ca));
         for path in tls_files
             .chain(sinks)
             .chain(&mut config.backend.tls_ca)
@@ -252,6 +262,7 @@ impl Config {
         });
         sinks.chain(&mut self.events.webhook).try_for_each(|webhook| webhook.read_secrets(folder))?;
         self.admin.resolve(folder)?;
+        self.etcd.iter_mut().try_for_each(|etcd| etcd.resolve(folder, self.listen))?;
         let others = self.admin.read_token.iter_mut().chain(&mut self.ids.token);
         others.chain([&mut self.backend.password]).try_for_each(|secret| secret.read(folder))
     }
@@ -284,6 +295,9 @@ impl Config {
                     ),
                 ));
             }
+        }
+        if let Some(etcd) = self.etcd.as_ref().filter(|_| self.tls.as_ref().is_some_and(|tls| tls.ca.is_none())) {
+            return Err(etcd.fault("proxies reach each other by TLS as clients do: set ca under [tls]"));
         }
         if self.min_active_nodes() > nodes.len() {
             let cause = format!("min_active_nodes is more than the {} nodes that are listed", nodes.len());
@@ -447,6 +461,16 @@ mod tests {
             (
                 SMALLEST.replace("'t'", "{ env = 'NOT_SET_ANYWHERE' }"),
                 "/etc/l.toml, line 2: cannot read the variable NOT_SET_ANYWHERE",
+            ),
+            (format!("{SMALLEST}[etcd]\nendpoints = []"), "/etc/l.toml, line 10: under [etcd], list at least one"),
+            (format!("{SMALLEST}[etcd]\nendpoints = ['a:1,b:1']"), "/etc/l.toml, line 10: under [etcd], write each"),
+            (
+                format!("{SMALLEST}[etcd]\nendpoints = ['http://a:1']\nca = 'f'"),
+                "/etc/l.toml, line 10: under [etcd], write each",
+            ),
+            (
+                format!("{SMALLEST}[etcd]\nendpoints = ['a:1']\nadvertise = 'p'"),
+                "/etc/l.toml, line 10: under [etcd], write advertise",
             ),
             (SMALLEST.replace("'u'", "''"), "/etc/l.toml, line 4: the user must not be empty"),
             (SMALLEST.replace("'t'", "12345"), "/etc/l.toml, line 2: write a secret as"),

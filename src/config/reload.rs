@@ -8,7 +8,8 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::Config;
 
 /// Settings and whole tables that are read from the cluster's live configuration. So are the nodes' weights.
-const RELOADABLE: [&str; 10] = [
+const RELOADABLE: [&str; 11] = [
+    "access",
     "admin.read_token",
     "admin.tls",
     "admin.token",

@@ -86,8 +86,12 @@ impl Store for Table {
 }
 
 impl Counters {
-    pub fn open(cluster: Arc<Cluster>) -> anyhow::Result<Arc<Counters>> {
-        let marks = Marks::open(&cluster.config.data_dir.join("ids"))?;
+    pub async fn open(cluster: Arc<Cluster>) -> anyhow::Result<Arc<Counters>> {
+        let folder = cluster.config.data_dir.join("ids");
+        let marks = match &cluster.office {
+            Some(office) => Marks::share(&folder, office).await?,
+            None => Marks::open(&folder)?,
+        };
         Ok(Arc::new(Counters {
             store: Arc::new(Table(cluster)),
             marks,

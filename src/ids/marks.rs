@@ -1,4 +1,4 @@
-//! Each counter's highest granted value, in a file of its own outside the store.
+//! Each counter's highest granted value, outside the store: in a file of its own, and in etcd if that is used.
 
 use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder};
@@ -12,26 +12,31 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::OwnedMutexGuard;
 
 use super::{Error, Key};
+use crate::etcd::Office;
 use crate::journal::block;
 
 const MAGIC: &[u8; 8] = b"LSTPMARK";
 const EXTENSION: &str = "mark";
+const KEYS: &str = "ids/";
 
 /// A folder of marks. Only one process may use it at a time.
 pub struct Marks {
     folder: PathBuf,
+    office: Option<Arc<Office>>,
     all: Mutex<BTreeMap<Key, Arc<Mark>>>,
 }
 
 pub(super) struct Mark {
     pub key: Key,
     file: PathBuf,
+    /// Where it is in etcd.
+    shared: Option<(Arc<Office>, String)>,
     state: Mutex<State>,
     /// Held from before the store is asked until its answer is stored.
     pub turn: Arc<tokio::sync::Mutex<()>>,
 }
 
-#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub(super) struct State {
     pub highest: i64,
     /// Where the store was found to stand, if that was below `highest`.
@@ -41,8 +46,29 @@ pub(super) struct State {
 impl Marks {
     /// Reads all marks. A damaged one is an error, since its counter could repeat itself.
     pub fn open(folder: &Path) -> anyhow::Result<Marks> {
+        Marks::read(folder, None)
+    }
+
+    /// Reads them from etcd too. Those of the folder that are further on move there.
+    pub(super) async fn share(folder: &Path, office: &Arc<Office>) -> anyhow::Result<Marks> {
+        let marks = Marks::read(folder, Some(office.clone()))?;
+        let mut own = marks.states();
+        for (key, state) in office.load::<(Key, State)>(KEYS).await? {
+            if own.get(&key).is_none_or(|own| own.highest <= state.highest) {
+                own.remove(&key);
+                *marks.of(key).state.lock() = state;
+            }
+        }
+        for (key, state) in own {
+            let mark = marks.of(key);
+            mark.store(state, mark.turn.clone().lock_owned().await).await?;
+        }
+        Ok(marks)
+    }
+
+    fn read(folder: &Path, office: Option<Arc<Office>>) -> anyhow::Result<Marks> {
         DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
-        let marks = Marks { folder: folder.into(), all: Mutex::default() };
+        let marks = Marks { folder: folder.into(), office, all: Mutex::default() };
         for entry in fs::read_dir(folder)? {
             let file = entry?.path();
             if file.extension().is_some_and(|extension| extension == EXTENSION) {
@@ -59,6 +85,7 @@ impl Marks {
             Arc::new(Mark {
                 key: key.clone(),
                 file: self.folder.join(format!("{name:x}.{EXTENSION}")),
+                shared: self.office.clone().map(|office| (office, format!("{KEYS}{name:x}"))),
                 state: Mutex::default(),
                 turn: Arc::default(),
             })
@@ -79,10 +106,16 @@ impl Mark {
     /// Makes a state durable. The turn lasts until then, even if this future is dropped.
     pub async fn store(&self, state: State, turn: OwnedMutexGuard<()>) -> Result<(), Error> {
         *self.state.lock() = state;
-        let (file, text) =
-            (self.file.clone(), serde_json::to_vec(&(&self.key, state)).expect("names and numbers always encode"));
-        let write = tokio::task::spawn_blocking(move || block::write_whole(&file, MAGIC, &text).map(|()| drop(turn)));
-        let written = write.await.unwrap_or_else(|error| Err(error.into()));
+        let (file, shared, content) = (self.file.clone(), self.shared.clone(), (self.key.clone(), state));
+        let write = async move {
+            if let Some((office, name)) = shared {
+                office.store(&name, &content).await?;
+            }
+            let text = serde_json::to_vec(&content)?;
+            tokio::task::spawn_blocking(move || block::write_whole(&file, MAGIC, &text).map(|()| drop(turn))).await??;
+            anyhow::Ok(())
+        };
+        let written = tokio::spawn(write).await.unwrap_or_else(|error| Err(error.into()));
         written
             .map_err(|error| Error::Unavailable(format!("cannot store the mark of the counter {}: {error}", self.key)))
     }

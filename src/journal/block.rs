@@ -79,10 +79,14 @@ pub fn read(file: &File, offset: &mut u64, end: u64) -> io::Result<Option<Bytes>
 
 /// Writes a file that is one block, durably.
 pub fn write_whole(path: &Path, magic: &[u8; 8], payload: &[u8]) -> io::Result<()> {
+    replace(path, |file| write_preamble(file, magic).and_then(|()| write(file, PREAMBLE_LENGTH, payload)).map(drop))
+}
+
+/// Gives a file new content, durably and all at once.
+pub fn replace(path: &Path, fill: impl FnOnce(&File) -> io::Result<()>) -> io::Result<()> {
     let draft = path.with_extension("new");
     let file = create(&draft)?;
-    write_preamble(&file, magic)?;
-    write(&file, PREAMBLE_LENGTH, payload)?;
+    fill(&file)?;
     file.sync_data()?;
     std::fs::rename(draft, path)?;
     path.parent().map_or(Ok(()), sync_folder)

@@ -55,8 +55,17 @@ impl Spool {
 
     /// A failure shows only if the transaction commits. Until then other commits go on.
     pub fn push(&mut self, tag: u8, payload: &[u8]) {
+        self.fill(|block| Change::put(block, tag, payload));
+    }
+
+    /// Adds whole changes, as [`Changes::take_block`] gives them.
+    pub fn push_block(&mut self, changes: &[u8]) {
+        self.fill(|block| block.extend_from_slice(changes));
+    }
+
+    fn fill(&mut self, add: impl FnOnce(&mut BytesMut)) {
         if self.overflow.is_none() {
-            Change::put(&mut self.block, tag, payload);
+            add(&mut self.block);
         }
         if self.block.len() >= BLOCK_LENGTH
             && let Err(error) = self.spill()
@@ -153,10 +162,20 @@ impl Changes {
     }
 
     pub fn take(&mut self) -> Result<Option<Change>, Error> {
+        Ok(self.load()?.then(|| Change::take(&mut self.block)).transpose()?)
+    }
+
+    /// Takes the next changes undecoded.
+    pub fn take_block(&mut self) -> Result<Option<Bytes>, Error> {
+        Ok(self.load()?.then(|| std::mem::take(&mut self.block)))
+    }
+
+    /// Says whether there is more.
+    fn load(&mut self) -> Result<bool, Error> {
         if let Some((file, path)) = self.file.as_ref().filter(|_| self.block.is_empty() && self.offset < self.end) {
             let block = block::read(file, &mut self.offset, self.end).ok().flatten();
             self.block = block.ok_or_else(|| Error::Damaged { file: path.clone(), offset: self.offset })?;
         }
-        Ok((!self.block.is_empty()).then(|| Change::take(&mut self.block)).transpose()?)
+        Ok(!self.block.is_empty())
     }
 }

@@ -7,7 +7,9 @@
 pub mod block;
 mod bulk;
 pub mod change;
+mod copy;
 mod cursor;
+mod lineage;
 pub mod record;
 mod segment;
 mod tail;
@@ -24,9 +26,10 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 pub use bulk::{Changes, Mark, Spool};
 pub use cursor::Cursor;
+pub use lineage::Lineage;
 use parking_lot::{Condvar, Mutex};
 use record::{Body, Heads, Record};
-pub use tail::{Place, Tail, heads_after, id, locate, start};
+pub use tail::{Place, Tail, heads_after, id, locate, safe, start};
 use tokio::sync::{Notify, watch};
 
 use crate::position::Index;
@@ -58,6 +61,7 @@ pub enum Error {
 pub struct Journal {
     /// Tells this journal from one that was started after a data folder was lost.
     pub id: String,
+    pub lineage: Lineage,
     folder: Arc<Path>,
     size_max: u64,
     segment_length: u64,
@@ -97,8 +101,7 @@ impl Journal {
         let segment_length = SEGMENT_LENGTH_MAX.min(size_max / SEGMENTS_MIN);
         let mut segments = files(folder, segment::EXTENSION)?;
         if segments.is_empty() {
-            let header =
-                segment::Header { journal: format!("{:016x}", rand::random::<u64>()), first: 1, heads: Heads::new() };
+            let header = segment::Header { journal: random_name(), first: 1, heads: Heads::new() };
             start_segment(folder, None, &header)?;
             segments.insert(1, 0);
         }
@@ -142,6 +145,7 @@ impl Journal {
             closed: false,
         };
         Ok(Journal {
+            lineage: Lineage::load(folder)?.unwrap_or(Lineage::root(id.clone())),
             id,
             folder: folder.into(),
             size_max,
@@ -271,20 +275,27 @@ impl Journal {
 
     /// Flushes until the journal is closed, and reports each index reached. It needs a thread.
     pub fn flush_forever(&self, mut report: impl FnMut(Index)) {
-        let mut state = self.state.lock();
-        while !state.closed {
-            if state.flushed >= *self.published.borrow() {
-                self.unflushed.wait(&mut state);
-                continue;
+        loop {
+            let mut state = self.state.lock();
+            self.unflushed.wait_while(&mut state, |state| !state.closed && state.flushed >= *self.published.borrow());
+            if state.closed {
+                return;
             }
-            let (file, bulk, last) = (state.file.clone(), state.unflushed_bulk.clone(), state.last);
             drop(state);
-            self.flush_or_exit(&file, &bulk);
-            report(last);
-            state = self.state.lock();
-            state.flushed = last;
-            state.unflushed_bulk.retain(|waiting| !bulk.iter().any(|done| Arc::ptr_eq(done, waiting)));
+            report(self.flush());
         }
+    }
+
+    /// Flushes all that has been written, and gives its last index. It blocks.
+    pub fn flush(&self) -> Index {
+        let state = self.state.lock();
+        let (file, bulk, last) = (state.file.clone(), state.unflushed_bulk.clone(), state.last);
+        drop(state);
+        self.flush_or_exit(&file, &bulk);
+        let mut state = self.state.lock();
+        state.flushed = last;
+        state.unflushed_bulk.retain(|waiting| !bulk.iter().any(|done| Arc::ptr_eq(done, waiting)));
+        last
     }
 
     fn flush_or_exit(&self, segment: &File, bulk: &[Arc<File>]) {
@@ -344,6 +355,10 @@ impl Journal {
         let spared = records.end > needed + 1 && state.segments.len() as u64 <= self.size_max / self.segment_length;
         (oversized && !spared).then(|| state.segments.pop_first()).map(|_| records)
     }
+}
+
+fn random_name() -> String {
+    format!("{:016x}", rand::random::<u64>())
 }
 
 /// Makes a segment appear whole, header and all, in the spare file if there is one.

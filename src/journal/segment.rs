@@ -118,6 +118,11 @@ impl Reader {
             && super::files(folder, EXTENSION)?.last_key_value().is_some_and(|(&first, _)| first == self.header.first))
     }
 
+    /// Where the next record starts.
+    pub fn offset(&self) -> u64 {
+        self.offset
+    }
+
     pub fn flush(&self) -> io::Result<()> {
         self.file.sync_data()
     }

@@ -8,6 +8,8 @@ use super::{Error, block, bulk, files, segment};
 use crate::position::{Index, Position};
 
 const READ_SIZE_MAX: usize = 4 * 1024 * 1024;
+const SAFE_MAGIC: &[u8; 8] = b"LSTPSAFE";
+const SAFE: &str = "safe";
 
 pub struct Tail {
     folder: PathBuf,
@@ -72,6 +74,20 @@ impl Tail {
         }
         reader.skip_to(self.next).map(|()| reader)
     }
+}
+
+impl super::Journal {
+    /// Tells readers of the files up to where no takeover can lose a record. It need not be durable.
+    pub fn mark_safe(&self, index: Index) -> std::io::Result<()> {
+        let file = block::create(&self.folder.join(SAFE))?;
+        block::write_preamble(&file, SAFE_MAGIC)?;
+        block::write(&file, block::PREAMBLE_LENGTH, index.to_string().as_bytes()).map(drop)
+    }
+}
+
+/// What was last marked safe, or 0 while that is being written.
+pub fn safe(folder: &Path) -> Index {
+    block::read_whole(&folder.join(SAFE), SAFE_MAGIC).unwrap_or(0)
 }
 
 /// The index before the oldest record, and where each database stood then.

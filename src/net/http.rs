@@ -1,13 +1,14 @@
-//! Blocking HTTP calls: to the admin port, and to webhooks.
+//! Blocking HTTP calls: to the admin port, to etcd, and to webhooks.
 
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use anyhow::Context;
 use tokio_rustls::rustls::crypto::aws_lc_rs::default_provider;
 use ureq::Agent;
-use ureq::tls::{Certificate, RootCerts, TlsConfig};
+use ureq::tls::{Certificate, ClientCert, PrivateKey, RootCerts, TlsConfig};
 
 use crate::config::Webhook;
 
@@ -22,23 +23,37 @@ pub struct Courier {
 }
 
 /// A client that goes straight to its server, follows no redirect, and takes any status.
-fn agent(timeout: Option<Duration>, roots: RootCerts) -> Agent {
-    let tls = TlsConfig::builder().unversioned_rustls_crypto_provider(Arc::new(default_provider())).root_certs(roots);
+fn agent(timeout: Option<Duration>, roots: RootCerts, identity: Option<ClientCert>) -> Agent {
+    let tls = TlsConfig::builder()
+        .unversioned_rustls_crypto_provider(Arc::new(default_provider()))
+        .root_certs(roots)
+        .client_cert(identity);
     let config = Agent::config_builder().proxy(None).max_redirects(0).http_status_as_error(false);
     config.timeout_global(timeout).timeout_connect(Some(Duration::from_secs(10))).tls_config(tls.build()).build().into()
 }
 
 /// One that waits for any length of time, and trusts these authorities or else the system's.
-pub fn http_agent(authorities: Option<&Path>) -> anyhow::Result<Agent> {
-    let roots = authorities.map(super::certificates).transpose()?;
-    let own =
-        |roots: Vec<_>| roots.iter().map(|root: &super::CertificateDer| Certificate::from_der(root).to_owned()).into();
-    Ok(agent(None, roots.map_or(RootCerts::PlatformVerifier, own)))
+/// `identity` is its own certificate and key.
+pub fn http_agent(authorities: Option<&Path>, identity: Option<(&Path, &Path)>) -> anyhow::Result<Agent> {
+    let read = |file: &Path| -> anyhow::Result<Vec<_>> {
+        Ok(super::certificates(file)?.iter().map(|der| Certificate::from_der(der).to_owned()).collect())
+    };
+    let identity = identity.map(|(certificate, key)| {
+        let private = std::fs::read(key).map_err(ureq::Error::Io).and_then(|pem| PrivateKey::from_pem(&pem));
+        let private = private.with_context(|| format!("cannot read a private key from {}", key.display()))?;
+        anyhow::Ok(ClientCert::new_with_certs(&read(certificate)?, private))
+    });
+    let roots = authorities.map(read).transpose()?.map_or(RootCerts::PlatformVerifier, Into::into);
+    Ok(agent(None, roots, identity.transpose()?))
 }
 
 impl Courier {
     pub fn new(settings: &Webhook, owner: String) -> Courier {
-        Courier { settings: settings.clone(), owner, agent: agent(Some(settings.timeout), RootCerts::PlatformVerifier) }
+        Courier {
+            settings: settings.clone(),
+            owner,
+            agent: agent(Some(settings.timeout), RootCerts::PlatformVerifier, None),
+        }
     }
 
     /// Tries until the receiver has taken the body, with longer and longer pauses, or until it should give up.

@@ -14,6 +14,7 @@ use anyhow::Context as _;
 use aws_lc_rs::digest;
 use bytes::{Buf, Bytes, BytesMut};
 pub use http::{Courier, http_agent};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
@@ -143,6 +144,12 @@ fn release_if_oversized(buffer: &mut BytesMut, capacity: usize) {
     if buffer.is_empty() && buffer.try_reclaim(capacity + 1) {
         *buffer = BytesMut::new();
     }
+}
+
+/// Takes all the file descriptors that the process may have, and says how many those are.
+pub fn descriptors() -> usize {
+    let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE).unwrap_or((1024, 1024));
+    usize::try_from(setrlimit(Resource::RLIMIT_NOFILE, hard, hard).map_or(soft, |()| hard)).unwrap_or(usize::MAX)
 }
 
 /// Sends small frames at once, and notices a peer that has vanished.

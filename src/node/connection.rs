@@ -145,6 +145,11 @@ impl Lazy {
         Lazy { node: node.clone(), database: database.into(), connection: Mutex::new(None) }
     }
 
+    /// One that begins with a connection which is open already.
+    pub fn with(node: &Node, database: &str, connection: Connection) -> Lazy {
+        Lazy { connection: Mutex::new(Some(connection)), ..Lazy::new(node, database) }
+    }
+
     pub async fn query(&self, sql: &str, parameters: &[&str]) -> Result<Vec<Row>> {
         let mut slot = self.connection.lock().await;
         loop {
@@ -162,6 +167,10 @@ impl Lazy {
                 }
             }
         }
+    }
+
+    pub fn node(&self) -> &Node {
+        &self.node
     }
 
     /// Closes the connection, unless a query is using it.

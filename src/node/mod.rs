@@ -14,6 +14,7 @@ pub mod slots;
 
 use std::ffi::OsString;
 use std::io;
+use std::path::Path;
 use std::sync::Arc;
 
 use bytes::{BufMut, Bytes, BytesMut};
@@ -24,6 +25,7 @@ use tokio_rustls::rustls::pki_types::ServerName;
 pub use connection::{Connection, Lazy, Reply, Row};
 
 use crate::config::{self, Config};
+use crate::etcd::Lease;
 use crate::net::{self, Socket};
 use crate::wire::backend::{Report, authentication, code};
 use crate::wire::scram::{self, Credential};
@@ -131,17 +133,33 @@ pub struct Access {
     tls: Option<TlsConnector>,
     /// Tells this process's connections from another proxy's.
     application: String,
+    /// No connection is opened once this has ended.
+    lease: Option<Arc<Lease>>,
 }
 
 impl Access {
     pub fn new(config: &Config) -> anyhow::Result<Arc<Access>> {
-        let tls = config.backend.tls_ca.as_deref().map(net::connector).transpose()?;
+        Access::under(config, None)
+    }
+
+    pub fn under(config: &Config, lease: Option<Arc<Lease>>) -> anyhow::Result<Arc<Access>> {
+        Access::trusting(config.backend.tls_ca.as_deref(), config, lease)
+    }
+
+    /// For logging in to another proxy as if it were a node.
+    pub fn to_proxies(config: &Config) -> anyhow::Result<Arc<Access>> {
+        Access::trusting(config.tls.as_ref().and_then(|tls| tls.ca.as_deref()), config, None)
+    }
+
+    fn trusting(authorities: Option<&Path>, config: &Config, lease: Option<Arc<Lease>>) -> anyhow::Result<Arc<Access>> {
+        let tls = authorities.map(net::connector).transpose()?;
         let application = format!("{APPLICATION} {:08x}", rand::random::<u32>());
         Ok(Arc::new(Access {
             backend: config.backend.clone(),
             password: Arc::new(config.backend.password.clone()).into(),
             tls,
             application,
+            lease,
         }))
     }
 }
@@ -174,6 +192,11 @@ impl Node {
     /// What this process's own connections are called.
     pub fn application(&self) -> &str {
         &self.access.application
+    }
+
+    /// Whether this proxy's lease has ended, so that another may be using the node.
+    pub fn is_forfeit(&self) -> bool {
+        self.access.lease.as_ref().is_some_and(|lease| !lease.is_held())
     }
 
     /// The variables with which one of PostgreSQL's programs connects as [`Node::connect`] does.
@@ -266,6 +289,9 @@ impl Node {
     /// Opens a socket, with the hash for channel binding if it is TLS.
     async fn open(&self) -> Result<(Socket, Option<Vec<u8>>)> {
         let config::Node { host, port, .. } = &*self.address;
+        if self.is_forfeit() {
+            return Err(io::Error::other("this proxy no longer serves").into());
+        }
         if host.starts_with('/') {
             return Ok((Socket::new(UnixStream::connect(format!("{host}/.s.PGSQL.{port}")).await?), None));
         }

@@ -178,7 +178,7 @@ impl Pool {
     }
 
     /// Logs in. Idle backends give way if the server, the role or the database has no room.
-    pub async fn open<F>(&self, login: impl Fn() -> F) -> Result<(Greeting, u64)>
+    pub async fn open<F>(&self, [user, database]: [&str; 2], login: impl Fn() -> F) -> Result<(Greeting, u64)>
     where
         F: Future<Output = Result<Greeting>>,
     {
@@ -190,18 +190,18 @@ impl Pool {
                 .await
                 .ok_or_else(|| Error::Io(std::io::Error::other("the node is out")))?
             {
-                Err(error) if error.has_code(code::TOO_MANY_CONNECTIONS) => {
-                    if self
-                        .groups
-                        .lock()
-                        .values()
-                        .map(|group| dismiss_oldest(&mut group.idle.lock(), usize::MAX))
-                        .sum::<usize>()
-                        > 0
-                    {
+                Err(Error::Server(report)) if report.has_code(code::TOO_MANY_CONNECTIONS) => {
+                    // The routine that refused tells whose limit it is, in any language.
+                    let makes_room = |(other_user, other_database): &(String, String)| match report.field(b'R') {
+                        Some(b"InitializeSessionUserId") => other_user == user,
+                        Some(b"CheckMyDatabase") => other_database == database,
+                        _ => true,
+                    };
+                    let dismiss = |(_, group): (_, &Arc<Group>)| dismiss_oldest(&mut group.idle.lock(), usize::MAX);
+                    if self.groups.lock().iter().filter(|(key, _)| makes_room(key)).map(dismiss).sum::<usize>() > 0 {
                         attempts.end = ROOM_ATTEMPTS;
                     }
-                    attempts.next().ok_or(error)?;
+                    attempts.next().ok_or(Error::Server(report))?;
                     tokio::time::sleep(ROOM_PAUSE).await;
                 }
                 outcome => return outcome.map(|greeting| (greeting, generation)),

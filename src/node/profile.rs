@@ -20,7 +20,9 @@ const SETTINGS: &str = "SELECT name, pg_catalog.current_setting(name, true) FROM
         search_path, array_nulls, xmloption, xmlbinary, transform_null_equals, backslash_quote, standard_conforming_strings,
         default_text_search_config, row_security, quote_all_identifiers, client_min_messages, default_transaction_isolation,
         statement_timeout, lock_timeout, idle_in_transaction_session_timeout, idle_session_timeout, lockstep.route}'::pg_catalog.text[]) name
-    UNION ALL SELECT 'login', evtname FROM pg_catalog.pg_event_trigger WHERE evtevent OPERATOR(pg_catalog.=) 'login'";
+    UNION ALL SELECT 'login', evtname FROM pg_catalog.pg_event_trigger WHERE evtevent OPERATOR(pg_catalog.=) 'login'
+    UNION ALL SELECT 'limits', pg_catalog.concat(rolconnlimit, ' ', datconnlimit) FROM pg_catalog.pg_roles, pg_catalog.pg_database
+        WHERE rolname OPERATOR(pg_catalog.=) session_user AND NOT rolsuper AND datname OPERATOR(pg_catalog.=) pg_catalog.current_database()";
 
 /// Where a session lets its reads run.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -54,6 +56,8 @@ pub struct Profile {
     pub habits: Habits,
     /// A login trigger may have set the backend up in ways that nothing shows.
     pub is_private: bool,
+    /// The most connections that its role may have, and its database.
+    pub limits: [Option<u32>; 2],
 }
 
 impl Habits {
@@ -86,6 +90,7 @@ impl Profile {
     /// Asks a backend on the lead that has just logged in with these parameters.
     pub async fn read((login, generation): &mut (Greeting, u64), parameters: &Parameters) -> Result<Profile> {
         let (mut follower_parameters, mut habits, mut is_private) = (parameters.clone(), Habits::default(), false);
+        let mut limits = [None; 2];
         frontend::query(&mut login.socket.output, SETTINGS);
         loop {
             match login.socket.frame(FRAME_LENGTH_MAX).await? {
@@ -96,6 +101,10 @@ impl Profile {
                 (b'E', _) => is_private = true,
                 (b'D', body) => match *backend::data_row(&body)? {
                     [Some(b"login"), _] => is_private = true,
+                    [Some(b"limits"), Some(both)] => limits
+                        .iter_mut()
+                        .zip(crate::wire::utf8(both)?.split(' '))
+                        .for_each(|(limit, text)| *limit = text.parse().ok()),
                     [Some(name), Some(value)] => {
                         habits.observe(name, value);
                         // A start-up packet is not converted from the client's encoding.
@@ -120,6 +129,7 @@ impl Profile {
             generation: *generation,
             habits,
             is_private,
+            limits,
         })
     }
 }

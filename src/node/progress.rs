@@ -9,7 +9,7 @@ const COLUMNS: &str = "epoch, lsn, journal, floor, tenure, tenure_epoch, repair 
 #[derive(Clone, Debug, Default)]
 pub struct Progress {
     pub position: Position,
-    /// The node holds every record of this journal up to `floor`, in all its databases.
+    /// The node holds every record of this branch of the journal up to `floor`, in all its databases.
     pub journal: String,
     pub floor: Index,
     /// The tenure in which the node led, until it follows again. Empty otherwise.
@@ -22,8 +22,11 @@ pub struct Progress {
 impl Progress {
     /// Gives `None` for a database that has no Lockstep in it.
     pub async fn read(node: &Node, database: &str) -> Result<Option<Progress>> {
-        let mut connection = node.connect(database).await?;
-        if !install::is_installed(&mut connection).await? {
+        Progress::read_on(&mut node.connect(database).await?).await
+    }
+
+    pub async fn read_on(connection: &mut Connection) -> Result<Option<Progress>> {
+        if !install::is_installed(connection).await? {
             return Ok(None);
         }
         Progress::from_row(&connection.row(&format!("SELECT {COLUMNS} FROM lockstep.progress"), &[]).await?).map(Some)

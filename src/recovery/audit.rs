@@ -17,16 +17,16 @@ use crate::node::{self, Node};
 use crate::position::Position;
 
 /// Fails if the node lacks a commit of its own tenure. If that tenure is over, it also fails if
-/// the node has a commit that the journal never got.
+/// the node has a commit that the journal never got. `heads` is how far the current tenure is known to have come.
 pub async fn audit(
     node: &Node,
     stored: &BTreeMap<String, Progress>,
     journal: &Arc<Journal>,
-    current_tenure: &str,
+    (current_tenure, heads): (&str, Heads),
 ) -> Result<(), Error> {
     let Some(led) = stored.values().find(|progress| !progress.tenure.is_empty()) else { return Ok(()) };
     let is_over = led.tenure != current_tenure;
-    let last = if is_over { last_of_tenure(stored, led, journal).await? } else { journal.heads().1 };
+    let last = if is_over { last_of_tenure(stored, led, journal).await? } else { heads };
     let checks = stored.iter().filter(|(_, progress)| !progress.tenure.is_empty()).map(async |(database, progress)| {
         let Some(&last) = last.get(database) else { return Ok(()) };
         let last = last.max(progress.position);

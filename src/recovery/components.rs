@@ -73,7 +73,8 @@ impl Component for Duplicates {
 
     fn recover<'a>(&'a self, job: &'a Job) -> BoxFuture<'a, Result> {
         Box::pin(async {
-            Ok(audit(&job.node, &open(job).await?.stored(), &job.site.journal, &job.site.source.term().1).await?)
+            let (journal, tenure) = (&job.site.journal, job.site.source.term().1);
+            Ok(audit(&job.node, &open(job).await?.stored(), journal, (&tenure, journal.heads().1)).await?)
         })
     }
 }

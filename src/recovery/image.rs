@@ -150,8 +150,13 @@ impl Images<'_> {
             source.require_only(self.0, &[Verb::Create]).await?;
             databases.insert(name, (stamp, checksum(file).await?));
         }
-        let manifest =
-            serde_json::to_vec(&Manifest { journal: self.0.journal.id.clone(), span, taken, globals, databases })?;
+        let manifest = serde_json::to_vec(&Manifest {
+            journal: self.0.journal.lineage.branch.clone(),
+            span,
+            taken,
+            globals,
+            databases,
+        })?;
         let draft = draft.to_owned();
         spawn_blocking(move || block::write_whole(&draft.join(MANIFEST), MAGIC, &manifest)).await??;
         Ok(taken)
@@ -162,7 +167,8 @@ impl Images<'_> {
         let journal = &self.0.journal;
         for folder in self.folders()?.into_iter().rev() {
             let manifest: Manifest = block::read_whole(&folder.join(MANIFEST), MAGIC)?;
-            if manifest.journal != journal.id || !suits(&manifest) {
+            if journal.lineage.shared(&manifest.journal, manifest.span.1) != Some(manifest.span.1) || !suits(&manifest)
+            {
                 continue;
             }
             ensure!(

@@ -64,8 +64,12 @@ impl Stamp {
             let insert = "INSERT INTO lockstep.names SELECT * FROM json_populate_recordset(NULL::lockstep.names, $1)";
             connection.query(insert, &[&format!("[{}]", names.join(","))]).await?;
         }
-        let progress =
-            Progress { position: self.position, journal: job.site.journal.id.clone(), floor, ..Progress::default() };
+        let progress = Progress {
+            position: self.position,
+            journal: job.site.journal.lineage.branch.clone(),
+            floor,
+            ..Progress::default()
+        };
         progress.write(&mut connection).await?;
         Ok(connection.script("SELECT lockstep.mute_event_triggers(false); COMMIT").await.map(drop)?)
     }

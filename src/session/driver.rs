@@ -65,7 +65,10 @@ pub struct Session<'a> {
 impl Session<'_> {
     pub async fn run(server: &Server, client: &mut Socket, identity: Identity, link: Link) -> Refused {
         let pid = link.pid().unwrap_or_else(|| rand::random::<u32>() >> 1);
-        let registration = server.registry.register(pid, &identity);
+        let registration = match server.registry.register(pid, &identity, link.profile.limits) {
+            Ok(registration) => registration,
+            Err(refusal) => return refusal.into(),
+        };
         client.output.put_slice(&link.profile.greeting);
         wire::frame(&mut client.output, b'K', |out| out.put_slice(&registration.key));
         backend::ready_for_query(&mut client.output, b'I');
@@ -138,6 +141,10 @@ impl Session<'_> {
     }
 
     async fn ask_permit(&mut self, command: DatabaseCommand) -> Option<Loss> {
+        // Others wait for a permit, so its replies must not wait for a client that has stopped reading.
+        if self.relay.may_flush() && self.client.flush().await.is_err() {
+            self.client_is_gone = true;
+        }
         let permit = self.server.cluster.permit(&self.link.lead, &command, &self.identity.user);
         let lost = || Err([code::SERIALIZATION_FAILURE, "the lead has changed", "Try again."].map(String::from));
         let answer = self.link.loss.run_until_cancelled(permit).await.unwrap_or_else(lost);
@@ -269,7 +276,7 @@ impl Session<'_> {
         let Settlement { ticket, trusted, last, .. } = settlement;
         let (loss, started) = (self.link.loss.clone(), Instant::now());
         let arrival = match loss.run_until_cancelled(self.capture(settlement)).await {
-            Some(Ok(arrival)) if !loss.is_cancelled() => arrival,
+            Some(Ok(arrival)) if !self.link.lead.is_lost() => arrival,
             Some(Err(error)) if self.link.lead.is_running().await => return Err(Loss::Unsettled(error.to_string())),
             _ => return Err(Loss::Silent),
         };

@@ -50,7 +50,12 @@ pub type Statuses = BTreeMap<Vec<u8>, Vec<u8>>;
 
 impl Identity {
     async fn log_in(&self, group: &Group, parameters: &[(Bytes, Bytes)]) -> node::Result<(Greeting, u64)> {
-        group.pool.open(|| group.pool.node.login(parameters.into(), Credential::Keys(&self.keys))).await
+        group
+            .pool
+            .open([&self.user, &self.database], || {
+                group.pool.node.login(parameters.into(), Credential::Keys(&self.keys))
+            })
+            .await
     }
 
     /// A backend from the group, or a new one, in the state that `memory` describes. With

@@ -7,8 +7,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::{Buf, BufMut, Bytes, BytesMut};
-use socket2::SockRef;
+use bytes::{Buf, BufMut, Bytes};
 use tokio::net::{TcpStream, UnixStream};
 use tokio::time::timeout;
 
@@ -17,7 +16,7 @@ use super::console::{self, Console};
 use super::driver::Session;
 use super::link::{Identity, Link};
 use super::relay::Memory;
-use crate::cluster::Lead;
+use crate::cluster::{Lead, STANDBY_PARAMETER};
 use crate::config::PoolMode;
 use crate::net::{ServerTls, Socket};
 use crate::node;
@@ -26,8 +25,6 @@ use crate::wire::scram::{self, Challenge, Keys, Verifier};
 use crate::wire::startup::{PACKET_LENGTH_MAX, Packet, Parameters, VERSION_3_0, VERSION_3_2};
 use crate::wire::{self, Fields, Malformed};
 
-/// PostgreSQL's own default for the time that a login may take.
-const LOGIN_PATIENCE: Duration = Duration::from_secs(60);
 /// A login waits for a lead this much longer than it takes to notice that one is frozen.
 const TAKEOVER_TIME: Duration = Duration::from_secs(2);
 const SASL_FRAME_LENGTH_MAX: usize = 2048;
@@ -37,19 +34,6 @@ const TLS_HANDSHAKE: u8 = 0x16;
 pub enum Incoming {
     Tcp(TcpStream),
     Unix(UnixStream),
-}
-
-impl Incoming {
-    /// Tells a client that there is no room, without waiting for it.
-    pub fn turn_away(self) {
-        let mut frame = BytesMut::new();
-        Report::fatal(code::TOO_MANY_CONNECTIONS, "sorry, too many clients already for Lockstep's limit on open files")
-            .put(&mut frame);
-        let _ = match &self {
-            Incoming::Tcp(stream) => SockRef::from(stream).send(&frame),
-            Incoming::Unix(stream) => SockRef::from(stream).send(&frame),
-        };
-    }
 }
 
 /// Why a connection ends: with a word to the client, or without.
@@ -74,26 +58,36 @@ struct Client {
 
 /// Where a client has logged in to.
 enum Entry {
-    Database(Box<(Identity, Link)>),
+    Database(Box<Identity>),
     Console(String),
+    /// It is the standby at this address.
+    Mirror(String),
 }
 
 pub async fn serve(server: Arc<Server>, incoming: Incoming, console: Arc<dyn Console>) {
-    let deadline = tokio::time::Instant::now() + LOGIN_PATIENCE;
-    let Ok(Some((mut client, packet))) = tokio::time::timeout_at(deadline, Box::pin(open(&server, incoming))).await
-    else {
-        return;
+    let enter = async {
+        let (mut client, packet) = open(&server, incoming).await?;
+        let entry = log_in(&server, &mut client, packet).await;
+        Some((client.socket, entry))
     };
-    let logged_in = tokio::time::timeout_at(deadline, Box::pin(log_in(&server, &mut client, packet)))
-        .await
-        .unwrap_or(Err(Refused(None)));
-    let mut socket = client.socket;
-    let Refused(farewell) = match logged_in {
-        Ok(Entry::Database(entry)) => {
-            let (identity, link) = *entry;
-            Session::run(&server, &mut socket, identity, link).await
-        }
+    let Some(Some((mut socket, entry))) = Box::pin(server.door.admit(enter)).await else { return };
+    let Refused(farewell) = match entry {
+        Ok(Entry::Database(identity)) => match (server.seats.try_acquire(), *identity) {
+            (Err(_), _) => Report::fatal(
+                code::TOO_MANY_CONNECTIONS,
+                "sorry, too many clients already for Lockstep's limit on open files",
+            )
+            .into(),
+            (Ok(_seat), identity) => match Box::pin(open_link(&server, &identity)).await {
+                Ok(link) => Session::run(&server, &mut socket, identity, link).await,
+                Err(report) => report.into(),
+            },
+        },
         Ok(Entry::Console(user)) => Box::pin(console::run(&server, &*console, &mut socket, &user)).await,
+        Ok(Entry::Mirror(address)) => {
+            backend::ready_for_query(&mut socket.output, b'I');
+            return Box::pin(server.cluster.mirror(&address, &mut socket)).await;
+        }
         Err(refused) => refused,
     };
     if let Some(report) = farewell {
@@ -151,13 +145,18 @@ async fn log_in(server: &Server, client: &mut Client, packet: Result<Packet, Mal
     };
     let version = negotiate(version, &mut parameters, &mut client.socket)?;
     let find = |name: &str| {
-        parameters.iter().rfind(|(key, value)| key == name && !value.is_empty()).map(|(_, value)| value.clone())
+        parameters
+            .iter()
+            .rfind(|(key, _)| key == name)
+            .map(|(_, value)| value.clone())
+            .filter(|value| !value.is_empty())
     };
     let user = find("user").ok_or_else(|| {
         Report::fatal(code::INVALID_AUTHORIZATION, "no PostgreSQL user name specified in startup packet")
     })?;
     let database = find("database").unwrap_or(user.clone());
-    if find("replication").is_some_and(|mode| !matches!(&*mode.to_ascii_lowercase(), b"false" | b"off" | b"no" | b"0"))
+    if find("replication")
+        .is_some_and(|mode| !matches!(&*mode.to_ascii_lowercase(), [b'f' | b'n' | b'0', ..] | [b'o', b'f', ..]))
     {
         return Err(Report::fatal(code::NOT_SUPPORTED, "Lockstep does not pass on replication connections")
             .with(b'H', "Connect to a node directly.")
@@ -172,47 +171,62 @@ async fn log_in(server: &Server, client: &mut Client, packet: Result<Packet, Mal
         );
     }
 
-    let patience = server.cluster.timeouts().failover.min(server.cluster.timeouts().node + TAKEOVER_TIME);
-    let name = String::from_utf8_lossy(&user).into_owned();
-    let is_console = database == console::DATABASE && server.cluster.require_database(console::DATABASE).is_err();
-    let verifier = if is_console && name == server.cluster.config.backend.user {
-        // The console must open even while no node can be asked.
-        Some(Verifier::of(server.cluster.live.load().backend.password.expose(), &user, &server.mock_secret))
-    } else {
-        let name = &name;
-        with_lead(server, patience, |lead| async move { lead.verifier(name).await }).await?
-    };
-    let verifier = verifier.unwrap_or_else(|| Verifier::mock(&user, &server.mock_secret));
-    let Some(keys) = check_password(client, verifier).await? else {
-        metrics::counter!("lockstep_login_failures_total").increment(1);
-        return Err(Report::fatal(
-            code::INVALID_PASSWORD,
-            [b"password authentication failed for user \"", &*user, b"\""].concat(),
-        )
-        .into());
-    };
-    backend::authentication(&mut client.socket.output, authentication::OK, b"");
-    if is_console {
-        return Ok(Entry::Console(name));
+    let (name, address) = (cut_to_name(&user), client.peer.map(|peer| peer.ip()));
+    let database = cut_to_name(&database);
+    if !server.cluster.live.load().admits(address, client.tls.is_some(), &name, &database) {
+        let host = address.map_or("[local]".into(), |address| address.to_string());
+        let message =
+            format!("Lockstep's access rules do not allow host \"{host}\", user \"{name}\", database \"{database}\"");
+        return Err(Report::fatal(code::INVALID_AUTHORIZATION, message).into());
+    }
+    if server.door.is_barred(address, &name) {
+        let refusal = Report::fatal(code::INVALID_AUTHORIZATION, "too many failed logins from this address");
+        return Err(refusal.with(b'H', "Try again in 10 seconds.").into());
     }
 
-    let identity = Identity {
-        user: name,
-        database: cut_to_name(&database),
-        parameters,
-        keys,
-        long_cancel_key: version == VERSION_3_2,
-        peer: client.peer,
+    let is_console = database == console::DATABASE && server.cluster.require_database(console::DATABASE).is_err();
+    let is_backend = name == server.cluster.config.backend.user;
+    let standby = find(STANDBY_PARAMETER).filter(|_| is_backend);
+    let verifier = if is_console && is_backend || standby.is_some() {
+        // These must open even while no node can be asked.
+        Some(server.backend_verifier())
+    } else {
+        let name = &name;
+        with_lead(server, patience(server), |lead| async move { lead.verifier(name).await }).await?
     };
+    // The cluster's id is random, and the same after a restart and on every proxy.
+    let verifier = verifier.unwrap_or_else(|| Verifier::mock(name.as_bytes(), server.cluster.id().as_bytes()));
+    let Some(keys) = check_password(client, verifier).await? else {
+        server.door.count_failure(address, &name);
+        let message = [b"password authentication failed for user \"", &*user, b"\""].concat();
+        return Err(Report::fatal(code::INVALID_PASSWORD, message).into());
+    };
+    backend::authentication(&mut client.socket.output, authentication::OK, b"");
+    Ok(match standby {
+        Some(address) => Entry::Mirror(String::from_utf8_lossy(&address).into_owned()),
+        None if is_console => Entry::Console(name),
+        None => {
+            let long_cancel_key = version == VERSION_3_2;
+            Entry::Database(
+                Identity { user: name, database, parameters, keys, long_cancel_key, peer: client.peer }.into(),
+            )
+        }
+    })
+}
+
+fn patience(server: &Server) -> Duration {
+    server.cluster.timeouts().failover.min(server.cluster.timeouts().node + TAKEOVER_TIME)
+}
+
+async fn open_link(server: &Server, identity: &Identity) -> Result<Link, Report> {
     let open = |lead| async {
-        let mut link = Link::open(lead, &identity).await?;
+        let mut link = Link::open(lead, identity).await?;
         if server.cluster.config.pool_mode == PoolMode::Session {
-            link.fill(&identity, &Memory::default(), None).await?;
+            link.fill(identity, &Memory::default(), None).await?;
         }
         Ok(link)
     };
-    let link = with_lead(server, patience, open).await?;
-    Ok(Entry::Database(Box::new((identity, link))))
+    with_lead(server, patience(server), open).await
 }
 
 /// A name as the server will take it.
@@ -285,7 +299,15 @@ async fn check_password(client: &mut Client, verifier: Verifier) -> Result<Optio
 
     let first = sasl_response(socket).await?;
     let mut fields = Fields(&first);
-    let (challenge, reply) = Challenge::new(verifier, fields.text()?, fields.value()?.unwrap_or_default(), binding)?;
+    let (mechanism, opening) = (fields.text()?, fields.value()?);
+    let opening = match opening {
+        Some(opening) => first.slice_ref(opening),
+        None => {
+            backend::authentication(&mut socket.output, authentication::SASL_CONTINUE, b"");
+            sasl_response(socket).await?
+        }
+    };
+    let (challenge, reply) = Challenge::new(verifier, mechanism, &opening, binding)?;
     backend::authentication(&mut socket.output, authentication::SASL_CONTINUE, reply.as_bytes());
 
     let Some((keys, last)) = challenge.verify(&sasl_response(socket).await?)? else { return Ok(None) };

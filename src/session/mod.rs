@@ -1,6 +1,7 @@
 //! Clients: accepting them, logging them in, and relaying for each.
 
 pub mod console;
+mod door;
 mod drawing;
 mod driver;
 mod link;
@@ -17,9 +18,9 @@ use std::time::Duration;
 use anyhow::Context;
 use arc_swap::ArcSwapOption;
 use metrics::{Counter, Gauge};
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use strum::IntoEnumIterator;
-use tokio::net::{TcpListener, UnixListener};
+use tokio::net::{TcpListener, TcpSocket, UnixListener};
+use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
@@ -27,6 +28,7 @@ use crate::cluster::Cluster;
 use crate::config::{Config, PoolMode};
 use crate::ids::Counters;
 use crate::net::{self, ServerTls};
+use crate::wire::scram::Verifier;
 use console::Console;
 use login::Incoming;
 pub use registry::ClientStatus;
@@ -35,8 +37,10 @@ use relay::Reason;
 /// A listener pauses this long when it runs out of file descriptors or the like.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 const BACKLOG: u32 = 4096;
-/// File descriptors that clients must leave for the journal and the nodes.
-const RESERVED_DESCRIPTORS: u64 = 512;
+/// Connections that have yet to log in.
+const STRANGERS_MAX: usize = 4096;
+/// File descriptors that clients must leave for those, the admin port, the journal and the nodes.
+const RESERVED_DESCRIPTORS: usize = STRANGERS_MAX + 1536;
 
 /// What all sessions share.
 pub struct Server {
@@ -44,12 +48,14 @@ pub struct Server {
     counters: Arc<Counters>,
     pub tls: ArcSwapOption<ServerTls>,
     pub registry: registry::Registry,
-    /// Makes the salts of users who do not exist.
-    mock_secret: Vec<u8>,
+    door: door::Door,
+    /// For the password that it was last made of.
+    backend_verifier: parking_lot::Mutex<Option<(String, Verifier)>>,
     /// Tells sessions that the proxy is stopping.
     stopping: CancellationToken,
     sessions: TaskTracker,
-    clients_max: usize,
+    /// One for each client that the file descriptors allow.
+    seats: Semaphore,
     /// Counts the transactions that stayed on the lead, by reason.
     stays: Vec<Counter>,
     /// The clients that are waiting for a shared backend.
@@ -82,17 +88,19 @@ impl Server {
     pub fn new(cluster: Arc<Cluster>, counters: Arc<Counters>) -> anyhow::Result<Arc<Server>> {
         let config = &cluster.config;
         let tls = Server::load_tls(config)?.into();
-        let mock_secret = [config.admin.token.expose(), config.backend.password.expose()].concat().into_bytes();
-        let clients_max = spare_descriptors()? / if config.pool_mode == PoolMode::Session { 2 } else { 1 };
+        let descriptors = net::descriptors();
+        let clients_max = (descriptors - RESERVED_DESCRIPTORS.min(descriptors / 2))
+            / if config.pool_mode == PoolMode::Session { 2 } else { 1 };
         Ok(Arc::new(Server {
             cluster,
             counters,
             tls,
             registry: registry::Registry::default(),
-            mock_secret,
+            door: door::Door::new(STRANGERS_MAX.min(descriptors / 4)),
+            backend_verifier: Default::default(),
             stopping: CancellationToken::new(),
             sessions: TaskTracker::new(),
-            clients_max,
+            seats: Semaphore::new(clients_max.min(Semaphore::MAX_PERMITS)),
             stays: Reason::iter()
                 .map(|reason| metrics::counter!("lockstep_lead_transactions_total", "reason" => <&str>::from(reason)))
                 .collect(),
@@ -108,19 +116,16 @@ impl Server {
             .transpose()
     }
 
+    fn backend_verifier(&self) -> Verifier {
+        let (config, mut known) = (self.cluster.live.load(), self.backend_verifier.lock());
+        let password = config.backend.password.expose();
+        known.take_if(|(old, _)| old != password);
+        known.get_or_insert_with(|| (password.into(), Verifier::of(password))).1.clone()
+    }
+
     pub fn listen(&self) -> anyhow::Result<Listeners> {
         let config = &self.cluster.config;
-        let bind = || {
-            let socket = if config.listen.is_ipv4() {
-                tokio::net::TcpSocket::new_v4()
-            } else {
-                tokio::net::TcpSocket::new_v6()
-            }?;
-            socket.set_reuseaddr(true)?;
-            socket.bind(config.listen)?;
-            socket.listen(BACKLOG)
-        };
-        let tcp = bind().with_context(|| format!("cannot listen on {}", config.listen))?;
+        let tcp = bind(config)?.listen(BACKLOG).with_context(|| format!("cannot listen on {}", config.listen))?;
         let unix = config.socket_dir.as_ref().map(|folder| {
             // The port is ours, so a socket of that name was left by a proxy that was killed.
             let path = folder.join(format!(".s.PGSQL.{}", config.listen.port()));
@@ -140,7 +145,6 @@ impl Server {
                 Some(accepted) = async { Some(listeners.unix.as_ref()?.0.accept().await) } => accepted.map(|(stream, _)| Incoming::Unix(stream)),
             };
             match incoming {
-                Ok(incoming) if self.sessions.len() >= self.clients_max => incoming.turn_away(),
                 Ok(incoming) => drop(self.sessions.spawn(login::serve(self.clone(), incoming, console.clone()))),
                 Err(error) => {
                     tracing::warn!("cannot accept a client: {error}");
@@ -160,11 +164,14 @@ impl Server {
     }
 }
 
-/// Takes all the file descriptors that the process may have, and says how many clients can use.
-fn spare_descriptors() -> anyhow::Result<usize> {
-    let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    let limit = setrlimit(Resource::RLIMIT_NOFILE, hard, hard).map_or(soft, |()| hard);
-    Ok(usize::try_from(limit - RESERVED_DESCRIPTORS.min(limit / 2)).unwrap_or(usize::MAX))
+/// Takes the clients' port. Until it is listened on, connections to it are refused.
+pub fn bind(config: &Config) -> anyhow::Result<TcpSocket> {
+    let bind = || {
+        let socket = if config.listen.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        socket.set_reuseaddr(true)?;
+        socket.bind(config.listen).map(|()| socket)
+    };
+    bind().with_context(|| format!("cannot listen on {}", config.listen))
 }
 
 impl Drop for Listeners {

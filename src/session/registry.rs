@@ -12,12 +12,17 @@ use parking_lot::Mutex;
 use super::link::Identity;
 use crate::node::pool::{Address, Backend};
 use crate::wire::Fields;
+use crate::wire::backend::{Report, code};
 
 /// A node that does not take a cancel request within this time has other troubles.
 const DELIVERY_PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
-pub struct Registry(Mutex<HashMap<Bytes, Arc<Target>>>);
+pub struct Registry {
+    targets: Mutex<HashMap<Bytes, Arc<Target>>>,
+    /// How many sessions each role has, and each database.
+    counts: Mutex<[HashMap<String, u32>; 2]>,
+}
 
 #[derive(Clone, Copy, serde::Serialize, schemars::JsonSchema, strum::FromRepr)]
 #[serde(rename_all = "lowercase")]
@@ -66,8 +71,24 @@ pub struct Registration<'a> {
 
 impl Registry {
     /// Makes a key from the first backend's process id, so that it matches `pg_backend_pid()`, and
-    /// a new secret.
-    pub fn register(&self, pid: u32, identity: &Identity) -> Registration<'_> {
+    /// a new secret. `limits` are the role's and the database's, which a node cannot enforce where
+    /// sessions share its backends.
+    pub fn register(
+        &self,
+        pid: u32,
+        identity: &Identity,
+        limits: [Option<u32>; 2],
+    ) -> Result<Registration<'_>, Report> {
+        let (mut counts, names) = (self.counts.lock(), [&identity.user, &identity.database]);
+        for (((counts, name), limit), kind) in counts.iter().zip(names).zip(limits).zip(["role", "database"]) {
+            if limit.is_some_and(|limit| counts.get(name).copied().unwrap_or(0) >= limit) {
+                return Err(Report::fatal(
+                    code::TOO_MANY_CONNECTIONS,
+                    format!("too many connections for {kind} \"{name}\""),
+                ));
+            }
+        }
+        counts.iter_mut().zip(names).for_each(|(counts, name)| *counts.entry(name.clone()).or_default() += 1);
         let secret_length = if identity.long_cancel_key { 32 } else { 4 };
         let key: Bytes = pid.to_be_bytes().into_iter().chain(rand::random_iter().take(secret_length)).collect();
         let application = identity.parameters.iter().rfind(|(name, _)| name == "application_name");
@@ -88,8 +109,8 @@ impl Registry {
             unaimed: Default::default(),
             delivering: Default::default(),
         });
-        self.0.lock().insert(key.clone(), target.clone());
-        Registration { registry: self, key, target }
+        self.targets.lock().insert(key.clone(), target.clone());
+        Ok(Registration { registry: self, key, target })
     }
 
     /// The clients, the oldest first.
@@ -103,13 +124,13 @@ impl Registry {
                 ..target.at_login.clone()
             }
         };
-        let mut clients: Vec<_> = self.0.lock().values().map(status).collect();
+        let mut clients: Vec<_> = self.targets.lock().values().map(status).collect();
         clients.sort_by(|left, right| left.since.cmp(&right.since));
         clients
     }
 
     pub async fn cancel(&self, key: &[u8]) {
-        let Some(target) = self.0.lock().get(key).cloned() else { return };
+        let Some(target) = self.targets.lock().get(key).cloned() else { return };
         let _delivering = target.delivering.lock().await;
         let Some(address) = target.backend.lock().clone() else { return target.unaimed.notify_waiters() };
         let _ = tokio::time::timeout(DELIVERY_PATIENCE, address.node.cancel(address.key.clone())).await;
@@ -130,6 +151,12 @@ impl Target {
 
 impl Drop for Registration<'_> {
     fn drop(&mut self) {
-        self.registry.0.lock().remove(&self.key);
+        self.registry.targets.lock().remove(&self.key);
+        let ClientStatus { user, database, .. } = &self.target.at_login;
+        for (counts, name) in self.registry.counts.lock().iter_mut().zip([user, database]) {
+            if let Some(others @ 1..) = counts.remove(name).map(|count| count - 1) {
+                counts.insert(name.clone(), others);
+            }
+        }
     }
 }

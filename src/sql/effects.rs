@@ -14,6 +14,8 @@ use super::lexer::{Dialect, Encoding, Kind, Lexer, Token};
 const NAME_LENGTH_MAX: usize = 63;
 /// Past this many sequences, looking for the ones in use is cheaper than reading them all.
 const SEQUENCES_MAX: usize = 8;
+/// A text is searched to its end for a word this often at most, or the time would be quadratic.
+const FAR_LOOKS_MAX: u8 = 32;
 /// The words that start a statement which changes the schema, roles or databases.
 pub const DEFINING_WORDS: &[&str] =
     &["create", "alter", "drop", "grant", "revoke", "comment", "security", "refresh", "import", "reassign"];
@@ -153,6 +155,7 @@ pub struct Mentions {
     pub calls: bool,
     writes: bool,
     inserts: bool,
+    far_looks: u8,
 }
 
 /// Whether a text is one SQL statement, or the body of a function or a DO block.
@@ -208,7 +211,8 @@ impl Mentions {
                 if follows(&["create", "global", "local", "replace"])
                     || (form == Form::Statement && follows(&["into"])) =>
             {
-                let dropped = pairs(ahead.clone()).any(|(first, second)| first.is("commit") && second.is("drop"));
+                let dropped = self.may_look_far()
+                    && pairs(ahead.clone()).any(|(first, second)| first.is("commit") && second.is("drop"));
                 self.flags |=
                     if dropped { Flags::OPAQUE } else { Flags::OPAQUE | Flags::KEEPS_STATE | Flags::HIDES_CODE };
             }
@@ -223,14 +227,18 @@ impl Mentions {
                 self.flags |= Flags::UNKNOWN
             }
             (Kind::Word, word) if opens() && !assigned() => match word {
-                b"copy" if pairs(ahead.clone()).any(|(first, second)| first.is("to") && second.is("stdout")) => {}
+                b"copy"
+                    if self.may_look_far()
+                        && pairs(ahead.clone()).any(|(first, second)| first.is("to") && second.is("stdout")) => {}
                 b"copy" => (self.writes, self.inserts) = (true, true),
                 b"truncate" => (self.writes, self.flags) = (true, self.flags | Flags::OPAQUE),
                 b"call" => self.calls = true,
                 b"listen" | b"load" => self.flags |= Flags::KEEPS_STATE,
                 b"reassign" => self.flags |= Flags::OPAQUE | Flags::REASSIGNS,
                 _ if token.is_any(DEFINING_WORDS) => self.flags |= Flags::OPAQUE,
-                b"explain" if ahead.clone().any(|later| later.is("create")) => self.flags |= Flags::OPAQUE,
+                b"explain" if !self.may_look_far() || ahead.clone().any(|later| later.is("create")) => {
+                    self.flags |= Flags::OPAQUE
+                }
                 _ if form == Form::Statement => {}
                 b"commit" | b"rollback" => self.flags |= Flags::COMMITS,
                 b"set" if precedes(&["local", "constraints", "transaction"]) => {
@@ -252,6 +260,11 @@ impl Mentions {
             self.references.extend(target.map(|target| Reference::new(Use::Target, &target.value())));
         }
         self.references.push(Reference::new(Use::Mention, &name));
+    }
+
+    fn may_look_far(&mut self) -> bool {
+        self.far_looks = self.far_looks.saturating_add(1);
+        self.far_looks <= FAR_LOOKS_MAX
     }
 
     /// `nextval('name')` names its sequence. Any other argument could be any sequence.

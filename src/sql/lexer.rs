@@ -297,6 +297,9 @@ impl<'a> Iterator for Lexer<'a> {
     }
 }
 
+/// A string is not split any further than this, and a Query with more is refused.
+pub const STATEMENTS_MAX: usize = 1_000_000;
+
 /// The statements of a string, each from its first token to its last.
 pub struct Split {
     pub statements: Vec<Range<usize>>,
@@ -313,26 +316,32 @@ pub fn split_if_several(text: &[u8], dialect: Dialect) -> Option<Split> {
 /// Splits at the semicolons outside parentheses and `BEGIN ATOMIC` bodies.
 pub fn split(text: &[u8], dialect: Dialect) -> Split {
     let mut split = Split { statements: Vec::new(), balanced: true };
-    let (mut parentheses, mut in_body) = (0i64, false);
+    let (mut parentheses, mut in_body, mut head) = (0i64, false, None);
     let mut current: Option<Range<usize>> = None;
     let mut previous: Option<Token> = None;
     for token in Lexer::new(text, dialect) {
         let follows = |words: &[&str]| previous.is_some_and(|previous| previous.is_any(words));
-        let creates = || {
-            current.as_ref().is_some_and(|range| {
-                text[range.clone()].get(..6).is_some_and(|word| word.eq_ignore_ascii_case(b"create"))
-            })
+        // Whether the statement is CREATE FUNCTION or the like, or so far could be.
+        head = match head {
+            _ if previous.is_none() => token.is("create").then_some(false),
+            Some(false) if !token.is_any(&["or", "replace"]) => {
+                token.is_any(&["function", "procedure"]).then_some(true)
+            }
+            head => head,
         };
         match token.text {
             b";" if parentheses <= 0 && !in_body => {
                 split.statements.extend(current.take());
+                if split.statements.len() > STATEMENTS_MAX {
+                    return split;
+                }
                 previous = None;
                 continue;
             }
             b"(" => parentheses += 1,
             b")" => parentheses -= 1,
             _ if token.kind == Kind::Unclosed => split.balanced = false,
-            _ if parentheses == 0 && token.is("atomic") && follows(&["begin"]) && creates() => in_body = true,
+            _ if parentheses == 0 && token.is("atomic") && follows(&["begin"]) && head == Some(true) => in_body = true,
             _ if in_body && token.is("end") && follows(&[";", "atomic"]) => in_body = false,
             _ => {}
         }
@@ -363,6 +372,7 @@ mod tests {
             (r"a E'\';' ; b '\'; c", 3),
             ("a E'x'\n'\\';' ; b", 2),
             ("a$b$ ; c$b$", 2),
+            ("create view v as select begin atomic from t; b", 2),
             ("create rule r as on insert to t do (a; b); c", 2),
             ("create function f() begin atomic select case when a then b end; select 2; end; c", 2),
             ("select begin atomic; b", 2),

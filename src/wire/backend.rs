@@ -30,6 +30,7 @@ pub mod code {
     pub const TOO_MANY_CONNECTIONS: &str = "53300";
     pub const QUERY_CANCELED: &str = "57014";
     pub const LIMIT_EXCEEDED: &str = "53400";
+    pub const PROGRAM_LIMIT: &str = "54000";
     pub const WRONG_STATE: &str = "55000";
     pub const OBJECT_IN_USE: &str = "55006";
     pub const LOCK_NOT_AVAILABLE: &str = "55P03";

@@ -56,11 +56,16 @@ impl Verifier {
         })
     }
 
-    /// A verifier for a password that the proxy knows, with the salt that [`Verifier::mock`] would give.
-    pub fn of(password: &str, user: &[u8], secret: &[u8]) -> Verifier {
-        let salt = &sign(secret, user)[..16];
-        let Keys { client, server } = derive(password, salt, const { NonZeroU32::new(DEFAULT_ITERATIONS).unwrap() });
-        Verifier { stored_key: hash(&client), server_key: server, ..Verifier::mock(user, secret) }
+    /// A verifier for a password that the proxy knows.
+    pub fn of(password: &str) -> Verifier {
+        let salt: [u8; 16] = rand::random();
+        let Keys { client, server } = derive(password, &salt, const { NonZeroU32::new(DEFAULT_ITERATIONS).unwrap() });
+        Verifier {
+            iterations: DEFAULT_ITERATIONS,
+            salt: BASE64.encode(salt),
+            stored_key: hash(&client),
+            server_key: server,
+        }
     }
 
     /// A verifier that no password matches, for a user who cannot log in. Its salt is the same
@@ -105,7 +110,10 @@ impl Challenge {
     /// Checks the client's proof. A right password gives its keys and the server's last message.
     pub fn verify(self, last: &[u8]) -> Result<Option<(Keys, String)>, Malformed> {
         let (start, proof) = utf8(last)?.rsplit_once(",p=").ok_or(MALFORMED)?;
-        if start != self.expected {
+        if !start
+            .strip_prefix(&self.expected)
+            .is_some_and(|extensions| extensions.is_empty() || extensions.starts_with(','))
+        {
             return Err(Malformed("SCRAM channel binding or nonce check failed"));
         }
         let transcript = format!("{},{start}", self.transcript);

@@ -8,9 +8,9 @@ use serde_json::{Value, json};
 
 use crate::harness::*;
 
-const TABLE: &str = "CREATE TABLE t (id serial PRIMARY KEY, n int, note text)";
+pub const TABLE: &str = "CREATE TABLE t (id serial PRIMARY KEY, n int, note text)";
 
-fn consumer(name: &str, sink: &str, more: &str) -> String {
+pub fn consumer(name: &str, sink: &str, more: &str) -> String {
     format!("\n[[consumers]]\nname = '{name}'\nsink = {sink}\n{more}\n")
 }
 
@@ -27,7 +27,7 @@ fn outline(events: &[Value]) -> String {
 }
 
 /// Does `work` while a client keeps changing `t`, through any failure.
-fn under_load(port: u16, work: impl FnOnce()) {
+pub fn under_load(ports: &[u16], work: impl FnOnce()) {
     struct Done<'a>(&'a AtomicBool);
     impl Drop for Done<'_> {
         fn drop(&mut self) {
@@ -41,13 +41,13 @@ fn under_load(port: u16, work: impl FnOnce()) {
     std::thread::scope(|scope| {
         scope.spawn(|| {
             while !is_done.load(Ordering::SeqCst) {
-                match Session::open(port, "postgres", "postgres") {
-                    Ok(mut session) => {
+                match ports.iter().find_map(|&port| Session::open(port, "postgres", "postgres").ok()) {
+                    Some(mut session) => {
                         while session.attempt(WRITE).is_ok() && !is_done.load(Ordering::SeqCst) {
                             std::thread::sleep(PAUSE)
                         }
                     }
-                    Err(_) => std::thread::sleep(PAUSE),
+                    None => std::thread::sleep(PAUSE),
                 }
             }
         });
@@ -132,7 +132,7 @@ fn tables_rebuilt_from_events_equal_the_nodes_through_failovers_and_kills() {
     cluster.configure(&format!("{HEALING}{}", consumers.concat()));
     cluster.serve();
 
-    under_load(cluster.port, || {
+    under_load(&[cluster.port], || {
         for round in 0..2 {
             let _utility = cluster.spawn(&["cdc", "run", "outside"], "nothing");
             let await_progress = |cluster: &Cluster| {
@@ -185,7 +185,7 @@ fn the_utility_takes_over_from_a_failed_manager_and_an_admin_hands_the_work_back
     let _utility = cluster.spawn(&["cdc", "run", "feed"], "nothing");
     cluster.await_consumer("feed", "utility");
     assert_contains(&cluster.cli(&["cdc", "run", "feed"]).unwrap_err(), "another");
-    under_load(cluster.port, || {
+    under_load(&[cluster.port], || {
         cluster.cli(&["cdc", "hand-back", "feed"]).unwrap();
         let before = cluster.consumer("feed")["position"].clone();
         until("the manager commits", || cluster.consumer("feed")["position"] != before);

@@ -6,15 +6,15 @@ use std::process::Command;
 
 use crate::harness::*;
 
-const JDBC: [&str; 3] = ["-cp", "/usr/share/java/postgresql.jar", "Jdbc.java"];
+pub const JDBC: [&str; 3] = ["-cp", "/usr/share/java/postgresql.jar", "Jdbc.java"];
 
 #[track_caller]
-fn run(cluster: &Cluster, program: &str, arguments: &[&str]) {
+pub fn run(port: impl ToString, program: &str, arguments: &[&str]) {
     let mut command = Command::new(program);
     command.args(arguments).current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/drivers"));
     command.envs([
         ("PGHOST", "127.0.0.1"),
-        ("PGPORT", &cluster.port.to_string()),
+        ("PGPORT", &port.to_string()),
         ("PGUSER", "postgres"),
         ("PGPASSWORD", PASSWORD),
     ]);
@@ -28,7 +28,7 @@ fn run(cluster: &Cluster, program: &str, arguments: &[&str]) {
 
 fn leaves_items(program: &str, script: &str, count: &str) {
     for cluster in Cluster::in_each_pool_mode() {
-        run(&cluster, program, &[script]);
+        run(cluster.port, program, &[script]);
         assert_eq!(cluster.on_every_node("SELECT count(*) FROM items"), count);
         cluster.assert_in_lockstep();
     }
@@ -52,10 +52,10 @@ fn node_postgres() {
 #[test]
 fn jdbc_and_its_large_object_after_a_failover() {
     for cluster in Cluster::in_each_pool_mode() {
-        run(&cluster, "java", &JDBC);
+        run(cluster.port, "java", &JDBC);
         cluster.assert_in_lockstep();
         cluster.lead().kill();
-        run(&cluster, "java", &[&JDBC[..], &["read"]].concat());
+        run(cluster.port, "java", &[&JDBC[..], &["read"]].concat());
     }
 }
 
@@ -63,8 +63,8 @@ fn jdbc_and_its_large_object_after_a_failover() {
 fn django_migrates_and_runs_its_tests_in_databases_that_it_creates() {
     let cluster = Cluster::start();
     cluster.sql("CREATE DATABASE shop");
-    run(&cluster, "python3", &["-m", "django", "migrate"]);
-    run(&cluster, "python3", &["-m", "django", "test", "shop", "--parallel=2", "--noinput"]);
+    run(cluster.port, "python3", &["-m", "django", "migrate"]);
+    run(cluster.port, "python3", &["-m", "django", "test", "shop", "--parallel=2", "--noinput"]);
     assert_eq!(cluster.on_every_node("SELECT count(*) FROM pg_database WHERE datname LIKE 'test%'"), "0");
     assert_eq!(cluster.node("c").connect_to("shop").run("SELECT count(token) FROM shop_order"), "1");
     cluster.assert_in_lockstep();

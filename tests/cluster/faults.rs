@@ -21,6 +21,7 @@ const SCHEMA: &str = "
     CREATE SEQUENCE s";
 const DAMAGE: &str = "UPDATE accounts SET balance = 0 WHERE id = 3; DELETE FROM transfers WHERE id % 7 = 0; INSERT INTO lists VALUES (-1); SELECT setval('s', 1)";
 const CLIENTS: u64 = 6;
+const RECONNECT_PAUSE: Duration = Duration::from_millis(20);
 /// Clients move to a new list this often, which keeps lists short.
 const LIST_LIFETIME: Duration = Duration::from_millis(500);
 
@@ -93,7 +94,7 @@ fn client(port: u16, number: u64, seed: u64, start: Instant, is_done: &AtomicBoo
     while !is_done.load(Ordering::Relaxed) {
         sleep(Duration::from_millis(2));
         let Some(session) = &mut connection else {
-            connection = Session::open(port, "postgres", "postgres").ok();
+            connection = Session::open(port, "postgres", "postgres").inspect_err(|_| sleep(RECONNECT_PAUSE)).ok();
             continue;
         };
         let (id, list) =
@@ -184,30 +185,39 @@ fn violations(history: &[Event], node: &Node) -> Vec<String> {
     found
 }
 
-fn start(pool_mode: &str) -> Cluster {
+fn unstarted(pool_mode: &str) -> Cluster {
     let mut cluster = Cluster::unstarted("", "max_wal_size = 64MB");
     cluster.nodes.iter_mut().for_each(Node::put_behind_a_link);
     cluster
         .configure(&format!("pool_mode = '{pool_mode}'\n[pool]\nsize = 4\n[timeouts]\nnode = '1500ms'\nlag = '500ms'"));
+    cluster
+}
+
+fn start(pool_mode: &str) -> Cluster {
+    let mut cluster = unstarted(pool_mode);
     cluster.serve();
     cluster.sql(SCHEMA);
     cluster
 }
 
-/// Runs the clients for as long as `disturb` takes.
-fn record(cluster: &mut Cluster, seed: u64, disturb: impl FnOnce(&mut Cluster)) -> Vec<Event> {
+/// Runs the clients for as long as `disturb` takes. Each keeps to one of the ports, so that a proxy
+/// which is frozen or cut off still has some.
+fn record(ports: &[u16], seed: u64, disturb: impl FnOnce()) -> Vec<Event> {
     struct Finish<'a>(&'a AtomicBool);
     impl Drop for Finish<'_> {
         fn drop(&mut self) {
             self.0.store(true, Ordering::Relaxed);
         }
     }
-    let (port, start, is_done) = (cluster.port, Instant::now(), &AtomicBool::new(false));
+    let (start, is_done) = (Instant::now(), &AtomicBool::new(false));
     std::thread::scope(|scope| {
         let finish = Finish(is_done);
-        let clients: Vec<_> =
-            (0..CLIENTS).map(|number| scope.spawn(move || client(port, number, seed, start, is_done))).collect();
-        disturb(cluster);
+        let clients: Vec<_> = (0..CLIENTS)
+            .map(|number| {
+                scope.spawn(move || client(ports[number as usize % ports.len()], number, seed, start, is_done))
+            })
+            .collect();
+        disturb();
         drop(finish);
         clients.into_iter().flat_map(|client| client.join().unwrap()).collect()
     })
@@ -228,12 +238,16 @@ fn no_fault_breaks_a_promise_in_transaction_mode() {
     run_faults("transaction");
 }
 
+fn setting(name: &str, default: u64) -> u64 {
+    std::env::var(name).map_or(default, |text| text.parse().unwrap())
+}
+
 fn run_faults(pool_mode: &str) {
-    let setting = |name, default| std::env::var(name).map_or(default, |text| text.parse().unwrap());
     let (faults, seed) = (setting("LOCKSTEP_FAULTS", 12), setting("LOCKSTEP_SEED", 1));
     let (mut cluster, mut random) = (start(pool_mode), StdRng::seed_from_u64(seed));
     let mut counts: BTreeMap<&str, u32> = BTreeMap::new();
-    let history = record(&mut cluster, seed, |cluster| {
+    let history = record(&[cluster.port], seed, || {
+        let cluster = &mut cluster;
         for number in 0..faults {
             await_commits(cluster, 20.0);
             sleep(Duration::from_millis(random.random_range(0..100)));
@@ -293,6 +307,103 @@ fn run_faults(pool_mode: &str) {
             cluster.settle();
         }
     });
+    judge(&cluster, &history, &counts);
+}
+
+#[test]
+fn no_fault_breaks_a_promise_with_two_proxies() {
+    const FAULTS: [&str; 10] = [
+        "kill the proxy",
+        "freeze the proxy",
+        "cut the proxy off",
+        "cut the proxy off from etcd",
+        "kill the proxy and the lead",
+        "hand over",
+        "kill the standby and a node",
+        "disturb a member of etcd",
+        "freeze etcd",
+        "freeze or cut off a node",
+    ];
+    let (faults, seed) = (setting("LOCKSTEP_FAULTS", 10), setting("LOCKSTEP_SEED", 1));
+    let (mut pair, mut random) =
+        (Pair::start(unstarted("session"), 3, "lease = '2s'", true), StdRng::seed_from_u64(seed));
+    pair.cluster.sql(SCHEMA);
+    let mut counts: BTreeMap<&str, u32> = BTreeMap::new();
+    let history = record(&pair.ports(), seed, || {
+        for number in 0..faults as usize {
+            let fault = FAULTS[if number < FAULTS.len() { number } else { random.random_range(0..FAULTS.len()) }];
+            *counts.entry(fault).or_default() += 1;
+            sleep(Duration::from_millis(random.random_range(200..500)));
+            // Most outages outlast the lease, and some end around it.
+            let outage = || sleep(Duration::from_millis([3500, 3500, 2200, 1500][number % 4]));
+            let (any, is_heads) = (random.random_range(0..3), random.random());
+            let cluster = pair.settle();
+            match fault {
+                "kill the proxy" | "kill the proxy and the lead" => {
+                    let lead = cluster
+                        .nodes
+                        .iter()
+                        .position(|node| !node.sql("SELECT tenure FROM lockstep.progress").is_empty());
+                    let lead = lead.filter(|_| fault.ends_with("lead")).inspect(|&lead| cluster.nodes[lead].freeze());
+                    cluster.stop_proxy(Signal::SIGKILL);
+                    lead.iter().for_each(|&lead| _ = cluster.nodes[lead].kill());
+                    pair.serving();
+                    pair.turn().launch();
+                    lead.iter().for_each(|&lead| pair.cluster.nodes[lead].start());
+                }
+                "freeze the proxy" => {
+                    cluster.signal_proxy(Signal::SIGSTOP);
+                    outage();
+                    cluster.signal_proxy(Signal::SIGCONT);
+                }
+                "cut the proxy off" | "cut the proxy off from etcd" => {
+                    pair.cut_off(true, !fault.ends_with("etcd"));
+                    outage();
+                    pair.cut_off(false, false);
+                }
+                "hand over" => drop(cluster.try_http("POST", "/v1/hand-over", Some(PASSWORD))),
+                "kill the standby and a node" => {
+                    let standby = pair.turn();
+                    standby.stop_proxy(Signal::SIGKILL);
+                    standby.nodes[any].kill();
+                    standby.nodes[any].start();
+                    standby.launch();
+                }
+                "disturb a member of etcd" if is_heads => {
+                    pair.etcd[any].kill();
+                    outage();
+                    pair.etcd[any].start();
+                }
+                "disturb a member of etcd" | "freeze etcd" => {
+                    let members = if fault == "freeze etcd" { &pair.etcd[..] } else { &pair.etcd[any..=any] };
+                    members.iter().for_each(|member| member.signal(Signal::SIGSTOP));
+                    outage();
+                    members.iter().for_each(|member| member.signal(Signal::SIGCONT));
+                }
+                _ => {
+                    let node = &cluster.nodes[any];
+                    if is_heads {
+                        node.freeze()
+                    } else {
+                        node.cut_off(true)
+                    }
+                    outage();
+                    node.thaw();
+                    node.cut_off(false);
+                }
+            }
+            until("clients commit", || {
+                let metrics = pair.settle().try_http("GET", "/metrics", Some(PASSWORD)).unwrap_or_default().1;
+                metrics
+                    .lines()
+                    .any(|line| line.strip_prefix("lockstep_commits_total ").is_some_and(|count| count.len() > 1))
+            });
+        }
+    });
+    judge(pair.settle(), &history, &counts);
+}
+
+fn judge(cluster: &Cluster, history: &[Event], counts: &BTreeMap<&str, u32>) {
     cluster.settle();
     // One commit more, so that those whose clients were cut off have been applied too.
     cluster.sql("SELECT nextval('s'), nextval('transfers_serial_seq')");
@@ -305,15 +416,16 @@ fn run_faults(pool_mode: &str) {
         cluster.log().matches("is recovered by").count(),
         history.len()
     );
-    assert_eq!(violations(&history, &cluster.nodes[0]), [""; 0]);
+    assert_eq!(violations(history, &cluster.nodes[0]), [""; 0]);
     cluster.assert_identical(&cluster.nodes.iter().collect::<Vec<_>>());
 }
 
 /// The safeguard that is switched off here is the rule that a stale node never leads.
 #[test]
 fn the_checker_notices_when_a_stale_node_is_forced_to_lead() {
-    let mut cluster = start("session");
-    let history = record(&mut cluster, 1, |cluster| {
+    let cluster = start("session");
+    let history = record(&[cluster.port], 1, || {
+        let cluster = &cluster;
         await_commits(cluster, 20.0);
         cluster.admin("POST", "/v1/nodes/c/deactivate");
         await_commits(cluster, 300.0);

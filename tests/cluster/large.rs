@@ -31,6 +31,23 @@ fn a_large_transaction_streams_through_disk_with_its_savepoints() {
     assert!(cluster.peak_memory() - before < 100 * MIB, "200 MB of changes took {} MiB", cluster.peak_memory() / MIB);
 }
 
+/// PostgreSQL does not tell of the rollback of a subtransaction that it has streamed only from its disk.
+#[test]
+fn rows_that_were_rolled_back_stay_out_after_the_stream_has_reopened() {
+    let cluster = Cluster::start();
+    let (mut session, lead) = (cluster.connect(), cluster.lead());
+    let insert = |n: u32| format!("INSERT INTO t SELECT {n} FROM generate_series(1, 40000)");
+    session.each(&["CREATE TABLE t (n int)", "BEGIN; INSERT INTO t VALUES (0); SAVEPOINT outermost", &insert(1)]);
+    let passed = format!(
+        "SELECT confirmed_flush_lsn >= '{}' FROM pg_replication_slots WHERE database = 'postgres'",
+        lead.sql("SELECT pg_current_wal_insert_lsn()")
+    );
+    until("the slot has passed those rows", || lead.sql(&passed) == "t");
+    lead.sql("SELECT pg_terminate_backend(active_pid, 10000) FROM pg_replication_slots WHERE database = 'postgres'");
+    session.each(&["SAVEPOINT innermost", &insert(2), "ROLLBACK TO outermost", "INSERT INTO t VALUES (3)", "COMMIT"]);
+    assert_eq!(cluster.on_every_node("SELECT count(*), sum(n) FROM t"), "2|3");
+}
+
 #[test]
 fn a_large_value_takes_a_small_multiple_of_its_size() {
     const SIZE: usize = 40 * MIB;

@@ -199,7 +199,7 @@ fn init_writes_a_private_file_that_serves_and_the_log_can_be_json() {
     assert!(events(&cluster.log()).iter().any(|line| line["event"] == "lead" && line["node"] == "a"));
 
     let token = lockstep::config::Config::load(&cluster.config).unwrap().admin.token;
-    cluster.config = "/nowhere".into();
+    cluster.proxy.config = "/nowhere".into();
     let mut status =
         cluster.command(&["status", "--json", "--admin", &format!("http://127.0.0.1:{}", cluster.admin_port)]);
     let answer: Value =

@@ -59,10 +59,8 @@ fn a_change_to_a_role_takes_effect_at_once() {
         }
         cluster.connect_as("app").run("SELECT 1");
         cluster.sql("ALTER ROLE app SET work_mem = '9MB'; ALTER ROLE app CONNECTION LIMIT 1");
-        until("the one connection is free", || {
-            Session::open(cluster.port, "app", "postgres")
-                .is_ok_and(|mut session| session.run("SHOW work_mem") == "9MB")
-        });
+        let mut only = eventually("the one connection is free", || Session::open(cluster.port, "app", "postgres").ok());
+        assert_eq!((only.run("SHOW work_mem"), refusal()), ("9MB".into(), "53300".into()));
 
         // Idle backends do not keep a database from being dropped.
         cluster.sql("CREATE DATABASE d");
@@ -214,6 +212,6 @@ fn clients_past_the_limit_on_open_files_are_turned_away() {
     let mut sessions: Vec<_> =
         std::iter::from_fn(|| Session::open(cluster.port, "postgres", "postgres").ok()).collect();
     assert!(sessions.len() <= 50);
-    assert_contains(&String::from_utf8_lossy(&Raw::open(cluster.port).read().unwrap().1), "limit on open files");
+    assert_contains(&printed(&cluster.program("psql").arg("-X").output().unwrap()), "limit on open files");
     assert_eq!(sessions[0].run("CREATE TABLE t AS SELECT 1; TABLE t"), "1");
 }

@@ -123,6 +123,46 @@ fn an_ordinary_role_can_neither_forge_nor_suppress_an_entry_or_a_ticket() {
 }
 
 #[test]
+fn access_rules_decide_by_address_role_and_database_and_can_be_reloaded() {
+    let rules =
+        "[[access]]\nusers = ['mallory']\ndatabases = ['template1']\nallow = false\n[[access]]\nfrom = '127.0.0.0/8'";
+    let cluster = Cluster::with(&format!("{CALM}\n{rules}"));
+    cluster.sql(ROLES);
+    let outcome = |user, database| {
+        Session::open(cluster.port, user, database).map_or_else(|error| code(&error).to_owned(), |_| "in".into())
+    };
+    assert_eq!(
+        [outcome("mallory", "postgres"), outcome("mallory", "template1"), outcome("postgres", "template1")],
+        ["in", "28000", "in"]
+    );
+
+    // As in PostgreSQL the last of two values counts, and an empty database is the user's name.
+    cluster.sql("CREATE DATABASE d");
+    let mut raw = wire::Raw::log_in_with(cluster.port, 3 << 16, b"database\0d\0database\0\0");
+    raw.exchange(&[wire::query("CREATE TABLE t AS SELECT 1")]);
+    assert_eq!(cluster.on_every_node("TABLE t"), "1");
+
+    for from in ["'10.0.0.0/8'", "'local'", "'127.0.0.1'\ntls = true"] {
+        cluster.configure(&format!("{CALM}\n[[access]]\nfrom = {from}"));
+        assert_eq!(cluster.cli(&["reload"]).unwrap().trim(), "reloaded");
+        assert_eq!(outcome("postgres", "postgres"), "28000", "{from}");
+    }
+}
+
+#[test]
+fn a_view_that_a_follower_cannot_refresh_shows_no_old_rows_there() {
+    let cluster = Cluster::start();
+    cluster.connect().each(&[
+        "CREATE TABLE t AS SELECT 1 n; CREATE UNLOGGED TABLE u (n int)",
+        "CREATE MATERIALIZED VIEW v AS SELECT 1 / count(*) FROM (TABLE u UNION ALL TABLE t) x",
+        "REFRESH MATERIALIZED VIEW v",
+    ]);
+    assert_eq!(cluster.on_every_node("TABLE v"), "1");
+    cluster.connect().each(&["DELETE FROM t; INSERT INTO u VALUES (1), (2)", "REFRESH MATERIALIZED VIEW v"]);
+    assert_eq!(cluster.node("b").connect_to("postgres").fails("TABLE v"), "55000");
+}
+
+#[test]
 fn nobody_gets_in_without_a_password_even_where_the_nodes_trust_the_proxy() {
     let cluster = Cluster::start();
     cluster.sql(

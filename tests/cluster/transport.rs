@@ -1,21 +1,6 @@
 //! TLS on both sides, and Unix sockets.
 
-use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
-
 use crate::harness::*;
-
-/// Writes `NAME.ca`, and `NAME.crt` and `NAME.key` for a host, into the cluster's folder.
-fn certify(cluster: &Cluster, name: &str, host: &str) {
-    let mut authority = CertificateParams::default();
-    authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-    authority.distinguished_name.push(DnType::CommonName, name);
-    let (authority, key) =
-        (CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap(), KeyPair::generate().unwrap());
-    let certificate = CertificateParams::new([host.into()]).unwrap().signed_by(&key, &authority).unwrap();
-    for (extension, pem) in [("ca", authority.pem()), ("crt", certificate.pem()), ("key", key.serialize_pem())] {
-        cluster.sandbox.write(&format!("{name}.{extension}"), &pem).unwrap();
-    }
-}
 
 fn psql(cluster: &Cluster, connection: &str, sql: &str) -> String {
     printed(&cluster.program("psql").args(["-XAt", connection, "-c", sql]).output().unwrap()).trim().to_owned()

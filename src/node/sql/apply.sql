@@ -65,6 +65,7 @@ BEGIN
     RAISE 'it writes to tables';
   END IF;
 EXCEPTION WHEN OTHERS THEN
+  PERFORM set_config('lockstep.left_out', 'on', true);
   RAISE WARNING 'Lockstep left a statement out on this node: %', SQLERRM;
 END $$;
 

@@ -181,7 +181,8 @@ BEGIN
     IF around <> '{}' AND source ~* '\mincluding\M' THEN
       CALL lockstep.refuse('LIKE a temporary table with INCLUDING', 'Add the defaults and constraints with ALTER TABLE.');
     END IF;
-    statement := statement || jsonb_build_object('optional', tag IN ('GRANT', 'REVOKE'));
+    statement := statement || jsonb_build_object('optional', tag IN ('GRANT', 'REVOKE') AND (around <> '{}' OR source ~* 'pg_temp' OR EXISTS (
+      SELECT FROM pg_type WHERE typnamespace = pg_my_temp_schema() AND typrelid = 0 AND strpos(lower(source), lower(typname)) > 0)));
   END IF;
 
   IF tag IN ('CREATE TABLE AS', 'SELECT INTO') THEN
@@ -192,6 +193,8 @@ BEGIN
                      FROM pg_class WHERE oid = main.objid AND relispopulated);
   ELSIF tag = 'REFRESH MATERIALIZED VIEW' THEN
     statement := statement || '{"optional": true}';
+    -- Where that fails, the view has no rows rather than old ones.
+    after := ARRAY[format($u$UPDATE pg_class SET relispopulated = false WHERE oid = %L::regclass AND current_setting('lockstep.left_out', true) = 'on'$u$, main.object_identity)];
   ELSIF main.classid = 'pg_proc'::regclass AND source ~* '\m(set\s+"?(role|session)|from\s+current\M)' THEN
     -- These settings take their values from the session, or cannot be checked in another.
     after := ARRAY(SELECT format('UPDATE pg_proc SET proconfig = %L WHERE oid = %L::regprocedure', proconfig, oid::regprocedure) FROM pg_proc WHERE oid = main.objid);

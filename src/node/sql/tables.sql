@@ -21,7 +21,7 @@ CREATE TABLE lockstep.progress (
   only_row boolean PRIMARY KEY DEFAULT true CHECK (only_row),
   epoch bigint NOT NULL DEFAULT 0,
   lsn pg_lsn NOT NULL DEFAULT '0/0',
-  -- The node holds every record of that journal up to this index, in all its databases.
+  -- The node holds every record of that branch of the journal up to this index, in all its databases.
   journal text NOT NULL DEFAULT '',
   floor bigint NOT NULL DEFAULT 0,
   -- The tenure in which this node led, until it follows again, and that tenure's first epoch.
@@ -30,8 +30,8 @@ CREATE TABLE lockstep.progress (
   -- The one connection that may move it, and the member list which that connection's proxy knew.
   writer text NOT NULL DEFAULT '',
   generation bigint NOT NULL DEFAULT 0,
-    -- In "postgres": a repair has begun and not finished, so no position on this node can be trusted.
-    repair text NOT NULL DEFAULT ''
+  -- In "postgres": a repair has begun and not finished, so no position on this node can be trusted.
+  repair text NOT NULL DEFAULT ''
 );
 INSERT INTO lockstep.progress DEFAULT VALUES;
 
@@ -39,7 +39,11 @@ INSERT INTO lockstep.progress DEFAULT VALUES;
 CREATE TABLE lockstep.members (
   only_row boolean PRIMARY KEY DEFAULT true CHECK (only_row),
   generation bigint NOT NULL,
-  list text NOT NULL
+  list text NOT NULL,
+  -- What the list calls this node, and the process and the address of the proxy that holds it.
+  name text NOT NULL,
+  holder text NOT NULL DEFAULT current_setting('application_name'),
+  holder_address inet DEFAULT inet_client_addr()
 );
 
 CREATE TABLE lockstep.names (

@@ -166,7 +166,7 @@ impl Relay {
             self.foreseen.push_back(prepared.clone());
             return self.vet_run(&prepared, walk);
         };
-        require(split.balanced, Reason::Protocol)?;
+        require(split.balanced && split.statements.len() <= FRAMES_MAX, Reason::Protocol)?;
         require(!statement::asks_for_the_lead(text), Reason::Hint)?;
         split
             .statements

@@ -39,7 +39,7 @@ pub type Standing = (u64, u64, u128);
 #[derive(Clone, Default)]
 pub(super) struct Draws {
     /// The portals that have been bound and not executed.
-    portals: Vec<(Bytes, Call)>,
+    portals: rustc_hash::FxHashMap<Bytes, Call>,
     /// What this transaction has drawn, and how much of that it has been given since it last began.
     drawn: Vec<Segment>,
     given: usize,
@@ -124,20 +124,19 @@ impl Call {
 
 impl Relay {
     pub(super) fn bind_draw(&mut self, prepared: &Prepared, portal: &[u8], rest: Fields) {
-        self.draws.portals.retain(|(name, _)| name != portal);
+        self.draws.portals.remove(portal);
         if let Kind::Draw(draw) = &prepared.statement.kind
             && let Ok(bind) = Bind::parse(rest)
         {
             self.draws
                 .portals
-                .push((Bytes::copy_from_slice(portal), Call::new(draw, Some(&bind), self.dialect.encoding)));
+                .insert(Bytes::copy_from_slice(portal), Call::new(draw, Some(&bind), self.dialect.encoding));
         }
     }
 
     /// Takes the place of an Execute, if that is of a draw.
     pub(super) fn execute_draw(&mut self, portal: &[u8], out: &mut BytesMut) -> bool {
-        let Some(at) = self.draws.portals.iter().position(|(name, _)| name == portal) else { return false };
-        let call = self.draws.portals.remove(at).1;
+        let Some(call) = self.draws.portals.remove(portal) else { return false };
         self.await_draw(self.memory.portal(portal), call, out);
         self.flow = Flow::Stalled;
         true

@@ -62,6 +62,7 @@ impl Relay {
             }
         }
         self.awaited.retain(|awaited| !matches!(awaited, Awaited::Own(_) | Awaited::Supply(..)));
+        self.commits_awaited = self.awaited.iter().filter(|awaited| awaited.commits()).count();
         let mut pipes = Pipes {
             from_client: &mut BytesMut::new(),
             to_client,
@@ -127,6 +128,7 @@ impl Relay {
         self.foreseen.clear();
         (self.misfit, self.owes_sync) = (false, false);
         self.awaited.clear();
+        self.commits_awaited = 0;
         self.tokens.clear();
         (self.confirmed, self.predicted, self.flow, self.work) = (block, block, Flow::Open, Work::default());
         (self.statements_awaited, self.needs, self.script, self.substitute) = (0, (0, 0), None, None);

@@ -6,6 +6,7 @@ use bytes::{BufMut, Bytes, BytesMut};
 use rustc_hash::{FxHashMap, FxHashSet};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 
+use super::limits::{PREPARED_SIZE_MAX, STATEMENT_OVERHEAD};
 use super::prepared::Prepared;
 use crate::cluster::Known;
 use crate::node::oids::FIRST_USER_OID;
@@ -19,6 +20,10 @@ use crate::wire::{backend, frontend};
 const DOUBTS_MAX: usize = 20_000;
 /// With more custom settings than this, they all count as one whose name is not known.
 const CUSTOM_NAMES_MAX: usize = 64;
+/// With more settings than this, the session has state that only its backend holds.
+const SETTINGS_MAX: usize = 500;
+/// With more types than this, it is taken to know them all.
+const TYPES_MAX: usize = 100_000;
 
 /// Stands for a cursor, or for a name that the server will say it does not know.
 static UNSEEN: LazyLock<Arc<Prepared>> =
@@ -44,6 +49,8 @@ pub struct Memory {
     /// Users' types whose OIDs the client has been told, or has used.
     types: FxHashSet<u32>,
     statements: FxHashMap<Bytes, Arc<Prepared>>,
+    /// What those take, or more, since closing one takes nothing off.
+    statements_size: usize,
     /// How to take back each change to `statements` since the transaction began.
     undo: Vec<(Bytes, Option<Arc<Prepared>>)>,
     /// How many of those the client may know of.
@@ -112,6 +119,27 @@ impl Memory {
         self.statements.len()
     }
 
+    /// Counts a statement in, if it fits.
+    pub(super) fn has_room_for_statement(&mut self, length: usize) -> bool {
+        let size = length + STATEMENT_OVERHEAD;
+        if self.statements_size + size > PREPARED_SIZE_MAX {
+            let all = self.statements.values().chain(self.parsing.values());
+            self.statements_size = all.map(|prepared| prepared.source.len() + STATEMENT_OVERHEAD).sum();
+        }
+        let fits = self.statements_size + size <= PREPARED_SIZE_MAX;
+        self.statements_size += if fits { size } else { 0 };
+        fits
+    }
+
+    pub(super) fn portal_count(&self) -> usize {
+        self.portals.len()
+    }
+
+    /// For the end of a round in a transaction that cannot be run again.
+    pub(super) fn forget_undo(&mut self) {
+        (self.undo, self.released) = (Vec::new(), 0);
+    }
+
     pub(super) fn is_aligned(&self, name: &[u8]) -> bool {
         self.is_all_aligned || self.aligned.contains(name) || self.parsing.contains_key(name)
     }
@@ -175,6 +203,9 @@ impl Memory {
     /// A statement has run to its end.
     pub(super) fn complete(&mut self, prepared: &Arc<Prepared>, rolled_back: bool) {
         match &prepared.statement.kind {
+            Kind::Set(_) if self.settings.len() + self.uncommitted_settings.len() >= SETTINGS_MAX => {
+                self.flags |= Flags::KEEPS_STATE
+            }
             Kind::Set(_) => remember(&mut self.uncommitted_settings, prepared.clone()),
             Kind::RollbackToSavepoint if self.uncommitted_settings.is_empty() => {}
             Kind::RollbackToSavepoint => self.flags |= Flags::KEEPS_STATE,
@@ -282,6 +313,10 @@ impl Memory {
 
     pub(super) fn see_types(&mut self, oids: impl Iterator<Item = u32>) {
         self.types.extend(oids.filter(|&oid| oid >= FIRST_USER_OID));
+        if self.types.len() > TYPES_MAX {
+            self.types.clear();
+            self.flags |= Flags::READS_TYPES;
+        }
     }
 
     pub(super) fn doubt(&mut self, references: impl Iterator<Item = Reference>) {

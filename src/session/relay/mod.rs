@@ -13,6 +13,7 @@
 mod away;
 mod draws;
 mod failover;
+mod limits;
 mod memory;
 mod prepared;
 mod replies;
@@ -223,6 +224,8 @@ pub struct Relay {
     flow: Flow,
     awaited: VecDeque<Awaited>,
     statements_awaited: usize,
+    /// How many of the awaited replies are of commits that may have written.
+    commits_awaited: usize,
     /// How many of the last awaited replies are to a Query or a FunctionCall.
     simple_length: usize,
     /// What is left of a client's frame that passes in pieces, and whether it goes to the lead.
@@ -266,17 +269,17 @@ impl Relay {
 
     /// Moves all that can be moved.
     pub fn advance(&mut self, pipes: &mut Pipes) -> Result<Step, Malformed> {
-        let step = match self.replies(pipes)? {
-            Some(step) => step,
-            None => self.requests(pipes)?.unwrap_or(Step::Transfer),
+        let step = loop {
+            let step = match self.replies(pipes)? {
+                Some(step) => step,
+                None => self.requests(pipes)?.unwrap_or(Step::Transfer),
+            };
+            match self.due_draw().filter(|_| step == Step::Transfer) {
+                Some((_, Some(segment))) => self.drawn(Ok(segment), None, pipes),
+                Some((call, None)) => return Ok(Step::Draw(Box::new(call.clone()))),
+                None => break step,
+            }
         };
-        if step == Step::Transfer
-            && let Some((call, earlier)) = self.due_draw()
-        {
-            let Some(segment) = earlier else { return Ok(Step::Draw(Box::new(call.clone()))) };
-            self.drawn(Ok(segment), None, pipes);
-            return self.advance(pipes);
-        }
         if step == Step::Transfer {
             if self.transcript.is_replaying() && self.awaited.is_empty() && pipes.from_client.is_empty() {
                 return Ok(Step::Replayed { same: false });
@@ -355,12 +358,20 @@ impl Relay {
 
     fn expect(&mut self, awaited: Awaited) {
         self.statements_awaited += usize::from(matches!(awaited, Awaited::Statement(_) | Awaited::Call));
+        self.commits_awaited += usize::from(awaited.commits());
         self.awaited.push_back(awaited);
     }
 
     fn pop(&mut self) -> Option<Awaited> {
         let awaited = self.awaited.pop_front();
         self.statements_awaited -= usize::from(matches!(awaited, Some(Awaited::Statement(_) | Awaited::Call)));
+        self.commits_awaited -= usize::from(awaited.as_ref().is_some_and(Awaited::commits));
         awaited
+    }
+}
+
+impl Awaited {
+    fn commits(&self) -> bool {
+        matches!(self, Awaited::Own(Own::Ticket(_)) | Awaited::Statement(Sent { uncovered: true, .. }))
     }
 }

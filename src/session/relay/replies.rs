@@ -16,6 +16,11 @@ impl Relay {
     pub(super) fn replies(&mut self, pipes: &mut Pipes) -> Result<Option<Step>, Malformed> {
         let (input, out) = (&mut *pipes.from_lead, &mut *pipes.to_client);
         while !input.is_empty() && (out.len() < BUFFER_LENGTH || self.holding) {
+            if self.holding && out.len() > 2 * HELD_LENGTH_MAX {
+                return Err(Malformed(
+                    "the server has run text that seemed broken, and its replies are too long to hold",
+                ));
+            }
             if self.reply_rest > 0 {
                 let count = self.reply_rest.min(input.len());
                 self.transcript.pass_piece(&input[..count], out);
@@ -138,6 +143,7 @@ impl Relay {
         let notice = Report::from_body(body);
         // A server that is going down says so to sessions that will not notice.
         let is_farewell = notice.has_code(code::ADMIN_SHUTDOWN) || notice.has_code(code::CRASH_SHUTDOWN);
+        let is_farewell = is_farewell && notice.field(b'R') != Some(b"exec_stmt_raise");
         if !is_farewell && !self.transcript.is_replaying() && out.len() < HELD_LENGTH_MAX {
             self.transcript.pass_unrecorded(&self.in_clients_terms(notice, b'N'), out);
         }
@@ -153,9 +159,7 @@ impl Relay {
     /// Asks for the settlement unless it has been done, in which case it is over.
     fn settle(&mut self, more: Settlement) -> Option<Step> {
         let own = self.unsettled;
-        let last = !self.awaited.iter().skip(1).any(|awaited| {
-            matches!(awaited, Awaited::Own(Own::Ticket(_)) | Awaited::Statement(Sent { uncovered: true, .. }))
-        });
+        let last = self.commits_awaited == usize::from(self.awaited.front().is_some_and(Awaited::commits));
         if !std::mem::take(&mut self.is_settled) {
             return Some(Step::Settle(Settlement {
                 sweep: own.sweep || more.sweep,
@@ -310,6 +314,9 @@ impl Relay {
         self.foreseen.clear();
         (self.vetted, self.misfit) = (0, false);
         self.mark_resumable();
+        if self.transcript.is_spoiled() {
+            self.memory.forget_undo();
+        }
         self.memory.end_round(block == Block::None);
         self.transcript.end_round(block == Block::None);
         if block == Block::None {

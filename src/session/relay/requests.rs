@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 
+use super::limits::excess;
 use super::prepared::Prepared;
 use super::script::{self, Script};
 use super::supply;
@@ -146,6 +147,9 @@ impl Relay {
                 let foreseen = self.foreseen.pop_front().filter(|prepared| prepared.source == frame);
                 let prepared = foreseen.map_or_else(|| Prepared::from_parse(frame, self.dialect), Ok)?;
                 if let name @ [_, ..] = prepared.parts().0 {
+                    if self.refuses_statement(frame.len(), out) {
+                        return Ok(Ok(false));
+                    }
                     self.limit_strays(out);
                     self.occupy(name, out);
                 }
@@ -158,6 +162,9 @@ impl Relay {
                 let (portal, name) = (fields.text()?, fields.text()?);
                 if let Some(outcome) = self.supply_or_fail(name, out) {
                     return Ok(outcome);
+                }
+                if self.refuses_portal(out) {
+                    return Ok(Ok(false));
                 }
                 let prepared = self.memory.bind(portal, name);
                 self.supply_for(&prepared.statement, out);
@@ -260,6 +267,10 @@ impl Relay {
         let text = &*script::disarmed_text(text);
         self.memory.forget_unnamed();
         match lexer::split_if_several(text, self.dialect) {
+            Some(split) if split.statements.len() > lexer::STATEMENTS_MAX => self.fail_query(
+                &excess(&format!("{} statements in one query", lexer::STATEMENTS_MAX), "Send them in parts."),
+                out,
+            ),
             Some(split) => self.several(text, split, out),
             None => self.single(text, out)?,
         }

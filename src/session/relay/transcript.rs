@@ -133,6 +133,10 @@ impl Transcript {
         }
     }
 
+    pub fn is_spoiled(&self) -> bool {
+        self.spoiled
+    }
+
     pub fn is_replaying(&self) -> bool {
         self.target.is_some()
     }

@@ -5,15 +5,11 @@ use std::process::{Command, Stdio};
 use serde_json::{Value, json};
 
 use super::consumer::Process;
-use super::{Cluster, eventually, until};
+use super::{Cluster, agent, eventually, until};
 
 pub struct Browser {
     session: String,
     _driver: Process,
-}
-
-fn agent() -> ureq::Agent {
-    ureq::Agent::config_builder().proxy(None).http_status_as_error(false).build().into()
 }
 
 /// Gives nothing if the command fails.

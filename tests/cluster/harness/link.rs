@@ -1,5 +1,5 @@
 //! A TCP forwarder that can be cut. While it is, bytes and closes wait, as they do in a network.
-//! It can also deliver the server's frames one by one.
+//! It can also deliver the server's frames one by one, or the client's bytes late.
 
 use std::sync::LazyLock;
 use std::time::Duration;
@@ -19,6 +19,7 @@ pub enum Condition {
     Good,
     Cut,
     Dripping,
+    Slow,
 }
 
 pub struct Link {
@@ -74,6 +75,10 @@ async fn pump(
         let mut rest = &buffer[..read?];
         if rest.is_empty() {
             return Ok(());
+        }
+        if !may_drip && *condition.borrow() == Condition::Slow {
+            // The runtime's timer is too coarse for this.
+            tokio::task::spawn_blocking(|| std::thread::sleep(Duration::from_millis(1))).await?;
         }
         while may_drip
             && *condition.borrow() == Condition::Dripping

@@ -5,13 +5,14 @@ mod consumer;
 mod disk;
 mod link;
 mod node;
+mod pair;
 mod session;
 pub mod wire;
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Output};
+use std::process::{Command, Output};
 use std::time::{Duration, Instant};
 
 pub use browser::Browser;
@@ -21,6 +22,8 @@ use lockstep::sandbox::{self, Sandbox};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 pub use node::Node;
+pub use pair::{Member, Pair};
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 use serde_json::Value;
 pub use session::{Session, code};
 
@@ -34,15 +37,32 @@ pub const CALM: &str = "[recovery]\nautomatic = false\n[timeouts]\nlag = '60s'\n
 
 pub struct Cluster {
     executable: PathBuf,
-    proxy: Option<Child>,
-
+    pub proxy: Proxy,
     pub nodes: Vec<Node>,
     pub sandbox: Sandbox,
+    /// A second proxy's, to show after a failure.
+    other_log: Option<PathBuf>,
+    /// The limit on open files that the proxy is started with.
+    pub open_files: Option<u32>,
+}
+
+/// One proxy. Its data folder and its log are beside its configuration.
+pub struct Proxy {
+    process: Option<consumer::Process>,
     pub port: u16,
     pub admin_port: u16,
     pub config: PathBuf,
-    /// The limit on open files that the proxy is started with.
-    pub open_files: Option<u32>,
+}
+
+impl Proxy {
+    fn new(folder: &Path) -> Proxy {
+        let [port, admin_port] = [(); 2].map(|()| sandbox::free_port().unwrap());
+        Proxy { process: None, port, admin_port, config: folder.join("lockstep.toml") }
+    }
+}
+
+fn agent() -> ureq::Agent {
+    ureq::Agent::config_builder().proxy(None).http_status_as_error(false).timeout_global(Some(PATIENCE)).build().into()
 }
 
 /// Polls until `probe` gives something.
@@ -70,6 +90,22 @@ pub fn assert_contains(text: &str, part: &str) {
 
 pub fn printed(output: &Output) -> String {
     format!("{}{}", String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr))
+}
+
+/// Writes `NAME.ca`, and `NAME.crt` and `NAME.key` for a host, into the cluster's folder.
+pub fn certify(cluster: &Cluster, name: &str, host: &str) {
+    let mut authority = CertificateParams::default();
+    authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+    authority.distinguished_name.push(DnType::CommonName, name);
+    let (authority, key) =
+        (CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap(), KeyPair::generate().unwrap());
+    let mut certificate = CertificateParams::new([host.into()]).unwrap();
+    certificate.distinguished_name.remove(DnType::CommonName);
+    certificate.distinguished_name.push(DnType::OrganizationName, name);
+    let certificate = certificate.signed_by(&key, &authority).unwrap();
+    for (extension, pem) in [("ca", authority.pem()), ("crt", certificate.pem()), ("key", key.serialize_pem())] {
+        cluster.sandbox.write(&format!("{name}.{extension}"), &pem).unwrap();
+    }
 }
 
 impl Cluster {
@@ -100,16 +136,12 @@ impl Cluster {
             .zip(programs)
             .map(|(name, programs)| Node::new(&sandbox, name, programs, node_settings))
             .collect();
-        let config = sandbox.path().join("lockstep.toml");
         let cluster = Cluster {
             executable: env!("CARGO_BIN_EXE_lockstep").into(),
-            proxy: None,
-
+            proxy: Proxy::new(sandbox.path()),
             nodes,
             sandbox,
-            port: sandbox::free_port().unwrap(),
-            admin_port: sandbox::free_port().unwrap(),
-            config,
+            other_log: None,
             open_files: None,
         };
         cluster.configure(settings);
@@ -138,7 +170,7 @@ impl Cluster {
     }
 
     pub fn data_dir(&self) -> PathBuf {
-        self.sandbox.path().join("lockstep-data")
+        self.config.with_file_name("lockstep-data")
     }
 
     pub fn command(&self, arguments: &[&str]) -> Command {
@@ -155,16 +187,16 @@ impl Cluster {
 
     /// Starts the proxy, and waits only for its admin port.
     pub fn launch(&mut self) {
-        let log = File::options().create(true).append(true).open(self.sandbox.path().join("proxy.log")).unwrap();
+        let log = File::options().create(true).append(true).open(self.config.with_file_name("proxy.log")).unwrap();
         let mut command = self.command(&["serve"]);
         if let Some(limit) = self.open_files {
             let serve = std::mem::replace(&mut command, Command::new("prlimit"));
             command.arg(format!("--nofile={limit}")).arg(serve.get_program()).args(serve.get_args());
         }
-        self.proxy = Some(command.stderr(log).spawn().unwrap());
+        self.proxy.process = Some(consumer::Process(command.stderr(log).spawn().unwrap()));
         until("the admin port answers", || {
             assert!(
-                self.proxy.as_mut().unwrap().try_wait().unwrap().is_none(),
+                self.proxy.process.as_mut().unwrap().0.try_wait().unwrap().is_none(),
                 "the proxy has stopped: {}",
                 self.log()
             );
@@ -197,11 +229,11 @@ impl Cluster {
     }
 
     pub fn is_healthy(&self) -> bool {
-        self.http("GET", "/health").0 == 200
+        self.try_http("GET", "/health", None).is_some_and(|(status, _)| status == 200)
     }
 
     pub fn proxy_pid(&self) -> u32 {
-        self.proxy.as_ref().unwrap().id()
+        self.proxy.process.as_ref().unwrap().0.id()
     }
 
     pub fn signal_proxy(&self, signal: Signal) {
@@ -211,26 +243,20 @@ impl Cluster {
     /// Signals the proxy, and says whether it then exited with success.
     pub fn stop_proxy(&mut self, signal: Signal) -> bool {
         self.signal_proxy(signal);
-        self.proxy.take().unwrap().wait().unwrap().success()
+        self.proxy.process.take().unwrap().0.wait().unwrap().success()
     }
 
     pub fn log(&self) -> String {
-        fs::read_to_string(self.sandbox.path().join("proxy.log")).unwrap_or_default()
+        fs::read_to_string(self.config.with_file_name("proxy.log")).unwrap_or_default()
     }
 
     pub fn try_http(&self, method: &str, path: &str, token: Option<&str>) -> Option<(u16, String)> {
-        let agent: ureq::Agent = ureq::Agent::config_builder()
-            .proxy(None)
-            .http_status_as_error(false)
-            .timeout_global(Some(PATIENCE))
-            .build()
-            .into();
         let mut request =
             ureq::http::Request::builder().method(method).uri(format!("http://127.0.0.1:{}{path}", self.admin_port));
         if let Some(token) = token {
             request = request.header("Authorization", format!("Bearer {token}"));
         }
-        let mut response = agent.run(request.body("").unwrap()).ok()?;
+        let mut response = agent().run(request.body("").unwrap()).ok()?;
         Some((response.status().as_u16(), response.body_mut().read_to_string().ok()?))
     }
 
@@ -376,11 +402,17 @@ impl Cluster {
     }
 }
 
+impl std::ops::Deref for Cluster {
+    type Target = Proxy;
+
+    fn deref(&self) -> &Proxy {
+        &self.proxy
+    }
+}
+
 impl Drop for Cluster {
     fn drop(&mut self) {
-        if let Some(mut proxy) = self.proxy.take() {
-            let _ = proxy.kill().and_then(|()| proxy.wait());
-        }
+        self.proxy.process = None;
         if std::thread::panicking() {
             let tail = |text: String| {
                 text.lines()
@@ -393,6 +425,9 @@ impl Drop for Cluster {
                     .collect::<String>()
             };
             eprintln!("--- proxy\n{}", tail(self.log()));
+            self.other_log
+                .iter()
+                .for_each(|log| eprintln!("--- other proxy\n{}", tail(fs::read_to_string(log).unwrap_or_default())));
             self.nodes.iter().for_each(|node| {
                 eprintln!(
                     "--- node {}\n{}",

@@ -73,6 +73,12 @@ impl Node {
         self.link.as_ref().unwrap().set(Condition::Dripping);
     }
 
+    /// Has what is sent to it take a millisecond longer, if it is behind a link.
+    #[allow(dead_code, reason = "the benchmarks use it")]
+    pub fn delay(&self) {
+        self.link.iter().for_each(|link| link.set(Condition::Slow));
+    }
+
     pub fn connect_to(&self, database: &str) -> Session {
         Session::open(self.server.port, "postgres", database).unwrap()
     }
