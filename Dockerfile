@@ -24,6 +24,6 @@ USER 6432:6432
 ENV PATH=/bin LOCKSTEP_CONFIG=/etc/lockstep/lockstep.toml
 VOLUME /var/lib/lockstep
 EXPOSE 6432 6480
-HEALTHCHECK --interval=2s --start-period=60s CMD ["lockstep", "health"]
+HEALTHCHECK --interval=2s --start-period=60s CMD ["lockstep", "health", "--or-standby"]
 ENTRYPOINT ["lockstep"]
 CMD ["serve"]

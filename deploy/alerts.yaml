@@ -1,9 +1,9 @@
-# Prometheus rules for a job named "lockstep". Scrape /metrics with the read-only token.
+# Prometheus rules for one cluster. Scrape each proxy's /metrics with the read-only token.
 groups:
   - name: lockstep
     rules:
       - alert: LockstepTakesNoWrites
-        expr: up{job="lockstep"} == 0 or lockstep_writable == 0 or lockstep_paused == 1
+        expr: absent(lockstep_writable == 1) or lockstep_paused == 1
         for: 30s
         labels: { severity: critical }
         annotations: { summary: 'Applications cannot write. Run "lockstep status".' }
@@ -12,6 +12,11 @@ groups:
         for: 1m
         labels: { severity: critical }
         annotations: { summary: 'New commits are on one node only. Run "lockstep status".' }
+      - alert: LockstepHasNoStandby
+        expr: lockstep_standbys == 0
+        for: 5m
+        labels: { severity: warning }
+        annotations: { summary: 'No proxy is ready to take over. Run "lockstep proxies".' }
       - alert: LockstepNodeOut
         expr: lockstep_node_state{state=~"failed|syncing|lagging"} == 1
         for: 5m

@@ -24,6 +24,8 @@ pub mod cli;
 mod cluster;
 pub mod config;
 mod etcd;
+#[cfg(any(test, feature = "fuzz"))]
+pub mod fuzz;
 pub mod ids;
 mod journal;
 mod net;

@@ -99,11 +99,14 @@ fn cost(cluster: &mut Cluster) {
     let ratios = (0..7).map(|round| {
         let consumer =
             format!("[[consumers]]\nname = 'cost{round}'\nin_proxy = true\nsink = {{ file = 'cost.jsonl' }}");
-        let [with, without] = [consumer.as_str(), ""].map(|settings| {
+        let mut turns = [consumer.as_str(), ""];
+        turns.rotate_left(round % 2);
+        let mut rates = turns.map(|settings| {
             restart_with(cluster, settings);
             pgbench(cluster, cluster.port, &["--client=16", "--jobs=2", "--protocol=prepared", "--time=4"])
         });
-        with / without
+        rates.rotate_left(round % 2);
+        rates[0] / rates[1]
     });
     println!("TPC-B with one consumer runs at {:.2}x its rate with none.", median(ratios.collect()));
 }

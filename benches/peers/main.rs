@@ -14,6 +14,7 @@ mod large;
 mod peers;
 mod reads;
 mod repair;
+mod soak;
 mod standby;
 mod writes;
 
@@ -45,6 +46,7 @@ const BENCHMARKS: &[(&str, fn())] = &[
     ("admin", admin::admin),
     ("repair", repair::repair),
     ("tenfold", repair::tenfold),
+    ("soak", soak::soak),
 ];
 
 fn main() {

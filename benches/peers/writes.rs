@@ -75,7 +75,7 @@ impl Rivals {
     }
 
     fn compare_script(&self, name: &str, protocol: &str, script: &str) {
-        let file = self.cluster.sandbox.write("load.sql", script).unwrap();
+        let file = self.cluster.sandbox.write("load.sql", &format!("{script};\n")).unwrap();
         self.compare_pgbench(name, 16, protocol, &["--no-vacuum", "--file", file.to_str().unwrap()]);
     }
 }

@@ -14,6 +14,7 @@ use super::{Error, Result};
 use crate::journal::change::Table;
 use crate::node::{self, Connection, Node, Reply, Row};
 use crate::sql;
+use crate::wire::backend::code;
 use crate::wire::{self, frontend};
 
 /// Replies are collected once this much is waiting to be sent.
@@ -132,8 +133,12 @@ impl Pipeline {
 
     /// Commits, once every statement has reported what it must.
     pub async fn commit(&mut self) -> Result<()> {
-        self.settle().await?;
+        // Where the node itself refuses all that can go wrong, the commit need not wait for the replies.
+        if self.expected.iter().any(|expect| matches!(expect, Expect::Rows(..) | Expect::Returns(..))) {
+            self.settle().await?;
+        }
         frontend::sync(&mut self.connection.socket.output);
+        self.check_replies().await?;
         self.connection.finish().await?;
         Ok(())
     }
@@ -141,14 +146,22 @@ impl Pipeline {
     /// Sends what is queued and checks every reply. Gives the last statement's last row.
     async fn settle(&mut self) -> Result<Option<Row>> {
         frontend::flush(&mut self.connection.socket.output);
-        let mut last = None;
-        while !self.expected.is_empty() {
-            match self.connection.reply().await? {
+        self.check_replies().await
+    }
+
+    async fn check_replies(&mut self) -> Result<Option<Row>> {
+        let (mut last, moved) = (None, || Error::Diverged("something else has moved its position".into()));
+        while let Some(next) = self.expected.front() {
+            let reply = match self.connection.reply().await {
+                Err(error) if matches!(next, Expect::Position) && error.has_code(code::NOT_NULL_VIOLATION) => {
+                    return Err(moved());
+                }
+                reply => reply?,
+            };
+            match reply {
                 Reply::Row(row) => last = Some(row),
                 Reply::Complete(count) => match self.expected.pop_front() {
-                    Some(Expect::Position) if count != 1 => {
-                        return Err(Error::Diverged("something else has moved its position".into()));
-                    }
+                    Some(Expect::Position) if count != 1 => return Err(moved()),
                     Some(Expect::Rows(plan, wanted)) => check(&plan, wanted, count)?,
                     Some(Expect::Returns(plan, wanted)) => {
                         check(&plan, wanted, last.take().map_or(Ok(0), |row| row.parse(0))?)?

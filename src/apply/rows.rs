@@ -127,13 +127,13 @@ impl Run {
     fn flush(&mut self, pipeline: &mut Pipeline) -> Result<()> {
         let plan = &self.plan;
         let singly = !plan.guarded && !plan.raw && self.rows.len() < SET_WISE_ROWS_MIN;
+        // With no trigger or rule in force, an insert adds its rows or fails.
         let one = || Expect::Rows(plan.clone(), 1);
         match &self.shape {
             _ if self.rows.is_empty() => {}
-            Shape::Insert if singly => self
-                .rows
-                .iter()
-                .for_each(|(_, new)| pipeline.prepared(&plan.insert_one, values(plan.columns.iter(), new), one())),
+            Shape::Insert if singly => self.rows.iter().for_each(|(_, new)| {
+                pipeline.prepared(&plan.insert_one, values(plan.columns.iter(), new), Expect::Anything)
+            }),
             Shape::Insert => self.insert(pipeline)?,
             Shape::Delete if singly && plan.keyed => self
                 .rows
@@ -172,7 +172,7 @@ impl Run {
         if !plan.takes_copy() {
             return self.set_wise(&plan.insert_many(), false, true, pipeline);
         }
-        pipeline.copy(&plan.copy(), Expect::Rows(plan.clone(), self.rows.len()), |out| {
+        pipeline.copy(&plan.copy(), Expect::Anything, |out| {
             for (_, new) in &self.rows {
                 for value in values(plan.columns.iter(), new) {
                     put_copy_text(out, value);

@@ -21,7 +21,9 @@ use crate::wire::{self, Malformed};
 
 /// A connection is closed after this many checkpoints without work.
 const IDLE_CHECKPOINTS_MAX: u32 = 60;
-const ADVANCE: &str = "UPDATE lockstep.progress SET epoch = $1, lsn = $2, journal = $3, floor = $4 WHERE (epoch, lsn, writer) = ($5, $6, $7)";
+/// It fails by itself if the row is no longer ours, since the epoch must not be null.
+const ADVANCE: &str = "UPDATE lockstep.progress SET lsn = $2, journal = $3, floor = $4,
+    epoch = CASE WHEN (epoch, lsn, writer) = ($5, $6, $7) THEN $1::bigint END";
 
 /// What is stored beside a position, to tell a later applier where in the journal to start.
 #[derive(Clone, Copy)]

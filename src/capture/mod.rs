@@ -3,17 +3,14 @@
 //! A stream can be dropped at any point. What it had not confirmed comes again on the next one.
 
 mod assemble;
-
 mod note;
 mod sequences;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use assemble::Assembler;
-pub use assemble::Commit;
+pub use assemble::{Assembler, Commit};
 use bytes::{Buf, BufMut};
-use futures_util::FutureExt;
 pub use sequences::Sequences;
 
 use crate::journal::Journal;
@@ -29,8 +26,10 @@ const DECODING_MEMORY: &str = "2MB";
 const ASK_INTERVAL: Duration = Duration::from_micros(200);
 /// The sender writes each row by itself, which costs it more than making the row cost the lead.
 /// While a large transaction pours in, the stream is left unread for this long at a time, so that
-/// the rows pile up and travel in full packets.
+/// the rows pile up behind the connection's narrow window, and travel in full packets.
 const BULK_REST: Duration = Duration::from_millis(10);
+/// A read of this much shows that more has piled up.
+const BACKLOG_LENGTH: usize = 4096;
 /// XLogData starts with a tag, two offsets and a time.
 const DATA_HEADER_LENGTH: usize = 25;
 
@@ -53,6 +52,7 @@ pub struct Stream {
     confirmed: Lsn,
     asked_at: Instant,
     rests_until: Option<Instant>,
+    last_read: usize,
     /// How far the node's log had been flushed when the stream opened.
     pub opened_at: Lsn,
 }
@@ -81,6 +81,7 @@ impl Stream {
                         confirmed: Lsn(0),
                         asked_at: Instant::now(),
                         rests_until: None,
+                        last_read: 0,
                         opened_at: row.parse(1)?,
                     });
                 }
@@ -129,19 +130,17 @@ impl Stream {
             self.doubts = None;
             return Ok(());
         }
-        let socket = &mut self.connection.socket;
-        if self.assembler.has_poured && self.rests_until.is_none() {
-            tokio::task::yield_now().await;
-            if let Some(filled) = socket.fill().now_or_never() {
-                return Ok(filled?);
-            }
-            (self.assembler.has_poured, self.rests_until) = (false, Some(Instant::now() + BULK_REST));
+        if std::mem::take(&mut self.assembler.has_poured) && self.last_read < BACKLOG_LENGTH {
+            self.rests_until = Some(Instant::now() + BULK_REST);
         }
         if let Some(end) = self.rests_until {
             tokio::time::sleep_until(end.into()).await;
             self.rests_until = None;
         }
-        Ok(socket.fill().await?)
+        let (before, socket) = (self.connection.socket.input.len(), &mut self.connection.socket);
+        socket.fill().await?;
+        self.last_read = socket.input.len() - before;
+        Ok(())
     }
 
     /// Waits for more bytes, and sees to it that an [`Event::Reached`] is soon among them.

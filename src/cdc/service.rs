@@ -30,6 +30,9 @@ use crate::position::Index;
 /// A panic on a thread of this name ends only that thread's work.
 pub(crate) const THREAD_NAME: &str = "cdc";
 const NAME_CHECK_INTERVAL: Duration = Duration::from_secs(5);
+/// A manager with fewer records than this before it lets more gather, so that it does not wake for each batch.
+const GATHERED_MAX: Index = 100;
+const GATHERING_TIME: Duration = Duration::from_millis(10);
 const HAND_OVER_PATIENCE: Duration = Duration::from_secs(60);
 
 pub(crate) struct Consumers {
@@ -337,6 +340,9 @@ impl Consumer {
 
 impl Surroundings for Inside<'_> {
     fn read(&mut self, index: Index) -> Result<Vec<Arc<Record>>, journal::Error> {
+        if self.live.cluster.commits.flushed() < index + GATHERED_MAX {
+            std::thread::sleep(GATHERING_TIME);
+        }
         self.live.read(index)
     }
 

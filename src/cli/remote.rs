@@ -20,7 +20,11 @@ pub enum Command {
     /// List what is wrong, and what to do about it
     Problems,
     /// Exit with 0 if the proxy takes writes
-    Health,
+    Health {
+        /// Or if it stands by, and another proxy serves
+        #[arg(long)]
+        or_standby: bool,
+    },
     /// List the cluster's recent events
     Events {
         /// How many
@@ -141,8 +145,11 @@ pub fn run(
     match command {
         Command::Status => status(client, output),
         Command::Problems => output.list(&get("/v1/problems")?, ["what", "fix"]),
-        Command::Health => match client.is_healthy()? {
+        Command::Health { or_standby } => match client.is_healthy()? {
             true => output.show(&json!({ "writable": true }), "the proxy takes writes"),
+            false if or_standby && get("/v1/proxies")?[0]["serving"] == true && get("/v1/nodes").is_err() => {
+                output.show(&json!({ "writable": false }), "the proxy stands by")
+            }
             false => bail!(Unwell("the proxy takes no writes: run \"lockstep status\"")),
         },
         Command::Events { last } => output.list(&get(&format!("/v1/events?last={last}"))?, ["time", "message"]),

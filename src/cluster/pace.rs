@@ -12,7 +12,7 @@ const DELAY_MAX: Duration = Duration::from_millis(5);
 /// Commits that are further apart than this are not gathered.
 const GAP_MAX: Duration = Duration::from_millis(1);
 /// A batch is large enough with this percentage of the open transactions.
-const SHARE: usize = 65;
+const SHARE: usize = 40;
 
 pub struct Pace {
     waiting: usize,

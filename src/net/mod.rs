@@ -159,6 +159,16 @@ pub fn tune(stream: &TcpStream) -> io::Result<()> {
     SockRef::from(stream).set_tcp_keepalive(&keepalive)
 }
 
+/// Makes the window no wider than a logical stream needs, so that a sender who writes small pieces
+/// soon has to gather them. A distant one keeps the window that the system chooses.
+pub fn narrow(stream: &TcpStream, round_trip: Duration) -> io::Result<()> {
+    const BYTES_IN_A_MILLISECOND: f64 = 64_000.0;
+    match (round_trip.as_secs_f64() * 1000.0 * BYTES_IN_A_MILLISECOND) as usize {
+        size @ ..200_000 => SockRef::from(stream).set_recv_buffer_size(size.max(32 * 1024)),
+        _ => Ok(()),
+    }
+}
+
 /// TLS towards clients, or on the admin port.
 #[derive(Clone)]
 pub struct ServerTls {

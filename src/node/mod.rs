@@ -243,7 +243,7 @@ impl Node {
     }
 
     pub async fn login(&self, parameters: Parameters, credential: Credential<'_>) -> Result<Greeting> {
-        let (mut socket, binding) = self.open().await?;
+        let (mut socket, binding) = self.open(parameters.iter().any(|(name, _)| name == "replication")).await?;
         Packet::Start { version: VERSION_3_0, parameters }.put(&mut socket.output);
         let login = scram::Login::new(binding);
         let (mut frames, mut key, mut awaited_signature) = (BytesMut::new(), Bytes::new(), None);
@@ -280,14 +280,14 @@ impl Node {
 
     /// Cancels what a backend is running, and returns once the server has passed that on.
     pub async fn cancel(&self, key: Bytes) -> Result<()> {
-        let (mut socket, _) = self.open().await?;
+        let (mut socket, _) = self.open(false).await?;
         Packet::Cancel(key).put(&mut socket.output);
         while socket.fill().await.is_ok() {}
         Ok(())
     }
 
     /// Opens a socket, with the hash for channel binding if it is TLS.
-    async fn open(&self) -> Result<(Socket, Option<Vec<u8>>)> {
+    async fn open(&self, is_stream: bool) -> Result<(Socket, Option<Vec<u8>>)> {
         let config::Node { host, port, .. } = &*self.address;
         if self.is_forfeit() {
             return Err(io::Error::other("this proxy no longer serves").into());
@@ -295,7 +295,11 @@ impl Node {
         if host.starts_with('/') {
             return Ok((Socket::new(UnixStream::connect(format!("{host}/.s.PGSQL.{port}")).await?), None));
         }
+        let started = std::time::Instant::now();
         let stream = TcpStream::connect((host.as_str(), port.get())).await?;
+        if is_stream {
+            net::narrow(&stream, started.elapsed())?;
+        }
         net::tune(&stream)?;
         // A commit that was given up on must not be delivered later, when a cut-off node is back.
         stream.set_zero_linger()?;

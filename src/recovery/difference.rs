@@ -3,6 +3,7 @@
 //! Each node puts its rows into buckets by a hash of their keys, and sends one hash for each bucket.
 //! For the buckets that differ, it then sends each row's key hash, hash and place, and the two lists
 //! are merged in key order. That is two plain scans, whatever the key is, or if there is none.
+//! A dense integer key is cut into ranges instead, and then its index takes the place of the second scan.
 //!
 //! Planning a query can run a table's owner's code, with the proxy's rights. Such a table, and any on
 //! a node without Lockstep, is read with COPY and hashed here instead.
@@ -18,9 +19,11 @@ use rustc_hash::FxHashMap;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::Result;
+use super::ranges::Ranges;
 use super::snapshot::Snapshot;
 use super::table::{Table, UNCHANGED};
 use crate::node::{Connection, Reply};
+use crate::sql;
 use crate::wire::backend::code;
 use crate::wire::{copy_text, frontend};
 
@@ -247,7 +250,9 @@ async fn in_the_nodes(
 ) -> Result<Delta> {
     let mask = ((size as f64 / ROWS_IN_BUCKET) as u64).next_power_of_two().clamp(8, BUCKETS_MAX) - 1;
     let (name, salt) = (&table.name, rand::random());
-    let (key, row) = (table.key_hash(salt), table.row_hash(salt));
+    let ranges = Ranges::of([&mut source.connection, &mut target.connection], table, size, mask + 1).await?;
+    let (key, row) = (ranges.as_ref().map_or_else(|| table.key_hash(salt), Ranges::key), table.row_hash(salt));
+    let bucket = ranges.as_ref().map_or(format!("{key} & {mask}"), Ranges::bucket);
     let throttle = rate.map_or("true".into(), |rate| {
         let pause = f64::from(ROWS_BETWEEN_SLEEPS) / f64::from(rate);
         format!("CASE WHEN random() * {ROWS_BETWEEN_SLEEPS} < 1 THEN pg_sleep({pause}) IS NOT NULL ELSE true END")
@@ -257,7 +262,7 @@ async fn in_the_nodes(
         if table.has_key() { format!("bit_xor({row})") } else { format!("hashtextextended(sum({row})::text, 0)") };
     let buckets = format!(
         "COPY (SELECT string_agg(int8send(digest & ~{mask} | bucket), '') FROM (
-            SELECT {key} & {mask} bucket, {digest} digest FROM ONLY {name} WHERE {throttle} GROUP BY 1) buckets) TO STDOUT BINARY"
+            SELECT {bucket} bucket, {digest} digest FROM ONLY {name} WHERE {throttle} GROUP BY 1) buckets) TO STDOUT BINARY"
     );
     let read = async |side: &mut Side<'_>| {
         side.start(&buckets);
@@ -273,14 +278,24 @@ async fn in_the_nodes(
     }
     let (mut missing, mut surplus, mut paired) = (RoaringTreemap::new(), RoaringTreemap::new(), 0);
     if balances.iter().any(|&balance| balance != 0) {
-        let wanted: Bytes = balances
-            .chunks(8)
-            .map(|eight| eight.iter().rfold(0, |bits, &balance| bits << 1 | u8::from(balance != 0)))
-            .collect();
-        let entries = format!(
-            "COPY (SELECT string_agg(int4send(({key} << 32 >> 32)::int) || int8send({row}) || tidsend(ctid), '') FROM ONLY {name}
-                WHERE {throttle} AND get_bit('\\x{wanted:x}'::bytea, {key} & {mask}) = 1 GROUP BY {key} & {mask} ORDER BY {key} & {mask}) TO STDOUT BINARY"
-        );
+        let list = format!("string_agg(int4send(({key} << 32 >> 32)::int) || int8send({row}) || tidsend(ctid), '')");
+        let differing: Vec<_> = balances.iter().positions(|&balance| balance != 0).collect();
+        let entries = match ranges.filter(|_| differing.len() < balances.len() / 4) {
+            Some(ranges) => format!(
+                "SET LOCAL enable_seqscan = off; COPY (SELECT list FROM unnest({}::bigint[]) wanted (bucket), LATERAL (
+                    SELECT {list} FROM ONLY {name} compared WHERE {}) found (list) WHERE list IS NOT NULL) TO STDOUT BINARY; RESET enable_seqscan",
+                sql::literal(&sql::array(&differing)),
+                ranges.condition("wanted.bucket")
+            ),
+            None => {
+                let bits = |eight: &[u64]| eight.iter().rfold(0, |bits, &balance| bits << 1 | u8::from(balance != 0));
+                let wanted: Bytes = balances.chunks(8).map(bits).collect();
+                format!(
+                    "COPY (SELECT {list} FROM ONLY {name} WHERE {throttle} AND get_bit('\\x{wanted:x}'::bytea, {bucket}) = 1
+                        GROUP BY {bucket} ORDER BY {bucket}) TO STDOUT BINARY"
+                )
+            }
+        };
         source.start(&entries);
         target.start(&entries);
         let (mut ours, mut theirs) = try_join(source.value(), target.value()).await?;

@@ -18,6 +18,7 @@ mod globals;
 mod image;
 mod job;
 mod mend;
+mod ranges;
 mod report;
 mod rounds;
 mod schema;

@@ -5,6 +5,7 @@
 
 use std::collections::BTreeMap;
 
+use itertools::Itertools;
 use serde::Deserialize;
 
 use super::Result;
@@ -84,6 +85,12 @@ impl Table {
 
     pub fn has_key(&self) -> bool {
         self.columns.iter().any(|column| column.is_key)
+    }
+
+    /// The key's column, quoted, if the key is one plain integer.
+    pub fn integer_key(&self) -> Option<String> {
+        let column = self.columns.iter().filter(|column| column.is_key).exactly_one().ok()?;
+        ["smallint", "integer", "bigint"].contains(&column.type_name.as_str()).then(|| sql::identifier(&column.name))
     }
 
     /// Whether a column is among those that tell rows apart.

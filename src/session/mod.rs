@@ -9,7 +9,7 @@ mod login;
 mod placing;
 mod recovery;
 mod registry;
-mod relay;
+pub mod relay;
 
 use std::path::PathBuf;
 use std::sync::Arc;

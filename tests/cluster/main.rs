@@ -23,6 +23,7 @@ mod recovery;
 mod rights;
 mod standby;
 mod startup;
+mod stored;
 mod transport;
 mod untraced;
 mod writes;

@@ -49,6 +49,7 @@ fn a_single_proxy_gains_a_standby_that_carries_on_with_its_nodes_consumers_and_m
         standby.http("GET", "/v1/nodes").1.contains(&format!("127.0.0.1:{first} serves"))
     });
     assert_eq!(standby.http("GET", "/health").0, 503);
+    standby.cli(&["health", "--or-standby"]).unwrap();
     assert_eq!(standby.try_http("GET", "/v1/proxies", None).unwrap().0, 401);
     let both = format!("host=127.0.0.1,127.0.0.1 port={second},{first}");
     standby.run(
@@ -169,7 +170,8 @@ fn a_standby_that_lacks_part_of_the_journal_loses_nothing_and_tells_of_the_gap()
     assert_eq!(cluster.lead().name(), "b");
     cluster.node("a").start();
     cluster.settle();
-    assert_eq!(cluster.on_every_node("SELECT count(*) FROM t"), "5");
+    cluster.sql(INSERT);
+    assert_eq!(cluster.on_every_node("SELECT count(*) FROM t"), "6");
     cluster.assert_identical(&cluster.nodes.iter().collect::<Vec<_>>());
 }
 

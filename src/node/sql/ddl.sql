@@ -274,7 +274,8 @@ END;
 -- lockstep.on_ddl is its caller: no other statement can show as that frame and still parse.
 CREATE FUNCTION lockstep.record_ddl(event text, tag text, role name, search_path text, conforming text) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER
-SET search_path = pg_catalog, pg_temp SET lc_messages = 'C' SET standard_conforming_strings = on SET debug_print_plan = off SET jit = off AS $$
+SET search_path = pg_catalog, pg_temp SET lc_messages = 'C' SET standard_conforming_strings = on SET debug_print_plan = off SET jit = off
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off AS $$
 DECLARE
   callers CONSTANT text := '^PL/pgSQL function [^\n]*record_ddl[^\n]*\n'
     'SQL statement "SELECT lockstep\.record_ddl\(tg_event, tg_tag, current_user, pg_catalog\.current_setting\(''search_path''\),\s+'
@@ -288,17 +289,18 @@ DECLARE
   objects oid[];
 BEGIN
   GET DIAGNOSTICS frames = PG_CONTEXT;
-  IF frames !~ callers THEN
+  source := substring(frames FROM callers);
+  IF source IS NULL THEN
     RAISE insufficient_privilege USING MESSAGE = 'lockstep.record_ddl can only be called by its event triggers';
   END IF;
   IF EXISTS (SELECT FROM lockstep.tamed) AND NOT (SELECT rolsuper FROM pg_authid WHERE rolname = role) THEN
-        RAISE insufficient_privilege USING MESSAGE = 'only a superuser can run DDL while a dump is restored';
-    END IF;
-    -- DROP INDEX CONCURRENTLY fails if anything was written before it.
+    RAISE insufficient_privilege USING MESSAGE = 'only a superuser can run DDL while a dump is restored';
+  END IF;
+  -- DROP INDEX CONCURRENTLY fails if anything was written before it.
   IF event = 'ddl_command_start' AND tag = 'DROP INDEX' OR tag = 'REINDEX' OR current_setting('transaction_read_only')::boolean THEN
     RETURN;
   END IF;
-  frames := regexp_replace(frames, callers, '');
+  frames := substr(frames, length(source) + 1);
   here := md5(frames);
 
   -- A follower runs an extension's script itself, so the statements in it are not noted.

@@ -113,7 +113,7 @@ DECLARE relation regclass;
 BEGIN
   FOR relation IN
     SELECT oid FROM pg_class WHERE oid = ANY (relations) AND relkind = 'r' AND relpersistence = 'p' AND lockstep.writes(oid) > 0
-       AND EXISTS (SELECT FROM pg_type WHERE typtype = 'c' AND oid = ANY (lockstep.type_parts(pg_class.oid)))
+       AND EXISTS (SELECT FROM unnest(lockstep.type_parts(pg_class.oid)) part WHERE (SELECT typtype FROM pg_type WHERE oid = part) = 'c')
        AND (pg_stat_get_xact_tuples_updated('pg_attribute'::regclass) > 0 OR pg_relation_size(oid) <= 32768)
   LOOP
     BEGIN
