@@ -13,7 +13,7 @@ groups:
         labels: { severity: critical }
         annotations: { summary: 'New commits are on one node only. Run "lockstep status".' }
       - alert: LockstepHasNoStandby
-        expr: lockstep_standbys == 0
+        expr: lockstep_lacks_standby == 1
         for: 5m
         labels: { severity: warning }
         annotations: { summary: 'No proxy is ready to take over. Run "lockstep proxies".' }

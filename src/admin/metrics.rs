@@ -52,10 +52,7 @@ impl Exporter {
             metrics::gauge!("lockstep_consumer_failed", "consumer" => status.name)
                 .set(u8::from(status.error.is_some()));
         }
-        if cluster.office.is_some() {
-            metrics::gauge!("lockstep_standbys")
-                .set(cluster.proxies().iter().filter(|proxy| proxy.behind.is_some()).count() as f64);
-        }
+        metrics::gauge!("lockstep_lacks_standby").set(u8::from(cluster.lacks_standby()));
         metrics::gauge!("lockstep_serving").set(1);
         metrics::gauge!("lockstep_writable").set(u8::from(cluster.is_writable()));
         metrics::gauge!("lockstep_paused").set(u8::from(cluster.is_paused()));

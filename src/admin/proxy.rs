@@ -131,7 +131,7 @@ impl Proxy {
                 &fix,
             );
         }
-        if cluster.office.is_some() && cluster.proxies().iter().all(|proxy| proxy.behind.is_none()) {
+        if cluster.lacks_standby() {
             note(
                 "no standby mirrors the journal".into(),
                 "Start another proxy. If one runs, its log says what is wrong.",

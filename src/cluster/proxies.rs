@@ -98,6 +98,11 @@ impl Cluster {
         self.office.as_ref().map_or(Vec::new(), |office| ProxyStatus::all(office.roll(), behind))
     }
 
+    /// Whether there should be a standby, and none mirrors the journal.
+    pub fn lacks_standby(&self) -> bool {
+        self.office.is_some() && self.proxies().iter().all(|proxy| proxy.behind.is_none())
+    }
+
     /// The standby at an address, or else the one that has come furthest.
     pub async fn choose_standby(&self, address: Option<&str>) -> Result<Card, CommandError> {
         let refusal = |why: String| CommandError::Conflict(why);
