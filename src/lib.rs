@@ -2,7 +2,7 @@
 //! what it changed is on every active node before its client hears that it committed.
 //!
 //! `docs/architecture.md` follows a write through the modules. Each of them imports only those
-//! below it here:
+//! below it here, or to its right:
 //!
 //! | Modules | Job |
 //! |---|---|
@@ -14,7 +14,7 @@
 //! | `capture`, `apply` | From the lead to the journal, and from the journal to a node |
 //! | `journal` | Records and their files |
 //! | `node`, `etcd`, `net`, [`sandbox`] | Talking to one server and to etcd, and starting throwaway servers |
-//! | `sql`, `wire`, `position`, [`config`] | Text, frames, numbers and settings, with no I/O |
+//! | `sql`, `wire`, `position`, [`config`] | Text, frames, numbers and settings, with no sockets |
 
 mod admin;
 mod apply;

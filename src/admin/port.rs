@@ -5,25 +5,26 @@ use std::time::Duration;
 
 use anyhow::Context;
 use arc_swap::{ArcSwap, ArcSwapOption};
-use axum::Router;
 use axum::extract::{DefaultBodyLimit, Request, State};
 use axum::http::{Method, StatusCode, header};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
+use axum::{Extension, Router};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use subtle::ConstantTimeEq;
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::Semaphore;
+use tokio_util::sync::CancellationToken;
+use tower::Layer;
 
 use super::{failure, ids};
 use crate::config::{Config, Secret};
-use crate::net::{self, ServerTls, Stream};
+use crate::net::{self, Lobby, ServerTls, Stream};
 
-/// For a TLS handshake, and for the head of each request.
-const PATIENCE: Duration = Duration::from_secs(30);
-const CONNECTIONS_MAX: usize = 1024;
+const HEAD_PATIENCE: Duration = Duration::from_secs(30);
+/// Connections that have not shown a token.
+const STRANGERS_MAX: usize = 512;
 /// The same holds for a request's head.
 const BODY_LENGTH_MAX: usize = 64 * 1024;
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; frame-ancestors 'none'; form-action 'none'";
@@ -32,6 +33,10 @@ const PAGE: [(&str, &str, &str); 3] = [
     ("/page.css", "text/css", include_str!("page/page.css")),
     ("/page.js", "text/javascript; charset=utf-8", include_str!("page/page.js")),
 ];
+
+/// Is cancelled once a connection has shown a token.
+#[derive(Clone, Default)]
+struct Trust(CancellationToken);
 
 pub fn load_tls(config: &Config) -> anyhow::Result<Option<Arc<ServerTls>>> {
     config
@@ -61,28 +66,32 @@ pub async fn open(live: Arc<ArcSwap<Config>>, tls: Arc<ArcSwapOption<ServerTls>>
 }
 
 async fn accept(listener: TcpListener, tls: Arc<ArcSwapOption<ServerTls>>, router: Router) {
-    let seats = Arc::new(Semaphore::new(CONNECTIONS_MAX.min(net::descriptors() / 8)));
+    let lobby = Arc::new(Lobby::new(STRANGERS_MAX.min(net::descriptors() / 8)));
     loop {
         let Ok((stream, _)) = listener.accept().await else {
             tokio::time::sleep(Duration::from_millis(100)).await;
             continue;
         };
-        if let Ok(seat) = seats.clone().try_acquire_owned() {
-            let serve = serve(stream, tls.load_full(), router.clone());
-            tokio::spawn(async move { drop((serve.await, seat)) });
-        }
+        let (lobby, trust) = (lobby.clone(), Trust::default());
+        let mut serve = Box::pin(serve(stream, tls.load_full(), router.clone(), trust.clone()));
+        tokio::spawn(async move {
+            if let Some(None) = lobby.admit(trust.0.run_until_cancelled(&mut serve)).await {
+                drop(serve.await);
+            }
+        });
     }
 }
 
-async fn serve(stream: TcpStream, tls: Option<Arc<ServerTls>>, router: Router) -> anyhow::Result<()> {
+async fn serve(stream: TcpStream, tls: Option<Arc<ServerTls>>, router: Router, trust: Trust) -> anyhow::Result<()> {
     net::tune(&stream)?;
     let stream: Box<dyn Stream> = match tls {
-        Some(tls) => Box::new(tokio::time::timeout(PATIENCE, tls.acceptor.accept(stream)).await??),
+        Some(tls) => Box::new(tls.acceptor.accept(stream).await?),
         None => Box::new(stream),
     };
     let mut http = hyper::server::conn::http1::Builder::new();
-    http.timer(TokioTimer::new()).header_read_timeout(PATIENCE).max_buf_size(BODY_LENGTH_MAX);
-    Ok(http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(router)).await?)
+    http.timer(TokioTimer::new()).header_read_timeout(HEAD_PATIENCE).max_buf_size(BODY_LENGTH_MAX);
+    let service = TowerToHyperService::new(Extension(trust).layer(router));
+    Ok(http.serve_connection(TokioIo::new(stream), service).await?)
 }
 
 async fn authorize(State(live): State<Arc<ArcSwap<Config>>>, request: Request, next: Next) -> Response {
@@ -95,11 +104,10 @@ async fn authorize(State(live): State<Arc<ArcSwap<Config>>>, request: Request, n
     let (is_reader, draws) = (is(config.admin.read_token.as_ref()), path.starts_with("/segments/"));
     // The feed of changes shows rows, and not the cluster's state.
     let only_looks = request.method() == Method::GET && path != "/v1/changes";
-    if path == "/health"
-        || is(Some(&config.admin.token))
-        || is_reader && only_looks
-        || draws && is(config.ids.token.as_ref())
-    {
+    if is(Some(&config.admin.token)) || is_reader && only_looks || draws && is(config.ids.token.as_ref()) {
+        request.extensions().get::<Trust>().iter().for_each(|trust| trust.0.cancel());
+        next.run(request).await
+    } else if path == "/health" {
         next.run(request).await
     } else if draws {
         ids::failure(StatusCode::UNAUTHORIZED, "401", "send a token as \"Authorization: Bearer TOKEN\"")

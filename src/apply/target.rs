@@ -179,11 +179,11 @@ impl Target {
 fn log_names(pipeline: &mut Pipeline, record: &Record) {
     let entries =
         record.operations.iter().flat_map(|operation| operation.entries.iter().map(move |entry| (operation, entry)));
-    for (ordinal, (Operation { definition, role, settings, .. }, entry)) in entries.enumerate() {
+    for (ordinal, (operation, entry)) in entries.enumerate() {
         // An application's own settings can hold its keys.
-        let settings: BTreeMap<_, _> = settings.iter().filter(|(name, _)| !name.contains('.')).collect();
-        let entry = json!({ "operation": entry.operation, "kind": entry.kind, "name": entry.name, "old_name": entry.old_name,
-                            "definition": definition, "role": role, "settings": settings });
+        let settings: BTreeMap<_, _> = operation.settings.iter().filter(|(name, _)| !name.contains('.')).collect();
+        let mut entry = operation.show(entry);
+        entry["settings"] = json!(settings);
         let values = [
             record.position.epoch.to_string(),
             record.position.lsn.to_string(),

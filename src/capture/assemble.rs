@@ -114,7 +114,7 @@ impl Assembler {
     pub fn doubts(&self, message: &[u8]) -> Option<(u32, Vec<u32>)> {
         let xid = Fields(message.strip_prefix(b"S").or(message.strip_prefix(b"c"))?).u32().ok()?;
         let savepoints = self.open.get(&xid).filter(|transaction| transaction.is_in_doubt)?.savepoints.iter();
-        let last = savepoints.rev().map(|savepoint| savepoint.subtransaction).take_while(|&other| other != xid);
+        let last = savepoints.rev().map(|savepoint| savepoint.subtransaction).filter(|&other| other != xid);
         Some((xid, last.take(DOUBTS_MAX).collect::<Vec<_>>())).filter(|(_, doubts)| !doubts.is_empty())
     }
 
@@ -134,7 +134,10 @@ impl Assembler {
                 self.current = Some((fields.u32()?, false));
             }
             b'S' => self.current = Some((fields.u32()?, true)),
-            b'E' => self.current = None,
+            b'E' => {
+                let ended = self.current.take().and_then(|(xid, _)| self.open.get_mut(&xid));
+                ended.into_iter().for_each(|transaction| transaction.is_in_doubt = true);
+            }
             b'C' => {
                 let (xid, _) = self.current.take().ok_or(OUT_OF_PLACE)?;
                 return self.commit(xid, fields);
@@ -158,7 +161,7 @@ impl Assembler {
         let (xid, streamed) = self.current.ok_or(OUT_OF_PLACE)?;
         let transaction = self.open.entry(xid).or_insert_with(|| Transaction::new(self.journal.spool()));
         if streamed {
-            (self.has_poured, transaction.is_in_doubt) = (true, true);
+            self.has_poured = true;
             transaction.enter(fields.u32()?);
         }
         let relation = |fields: &mut Fields| self.relations.get(&fields.u32()?).ok_or(OUT_OF_PLACE);

@@ -46,9 +46,8 @@ pub enum Event {
 pub struct Stream {
     connection: Connection,
     assembler: Assembler,
-    /// For the questions that the stream leaves open, and the one that holds it up at present.
+    /// For the questions that the stream leaves open.
     aside: Lazy,
-    doubts: Option<(u32, Vec<u32>)>,
     confirmed: Lsn,
     asked_at: Instant,
     rests_until: Option<Instant>,
@@ -77,7 +76,6 @@ impl Stream {
                         connection,
                         assembler: Assembler::new(journal.clone()),
                         aside: Lazy::new(node, database),
-                        doubts: None,
                         confirmed: Lsn(0),
                         asked_at: Instant::now(),
                         rests_until: None,
@@ -89,15 +87,17 @@ impl Stream {
         }
     }
 
-    /// The next event among the bytes that have arrived.
-    pub fn event(&mut self) -> Result<Option<Event>> {
+    /// The next event among the bytes that have arrived. It waits only where it has to ask the lead.
+    pub async fn event(&mut self) -> Result<Option<Event>> {
         let input = &mut self.connection.socket.input;
         while let Some(header) = Header::peek(input)?.filter(|header| header.length <= input.len()) {
-            if let [b'w', data @ ..] = &input[wire::HEADER_LENGTH..header.length] {
-                self.doubts = data.get(DATA_HEADER_LENGTH - 1..).and_then(|message| self.assembler.doubts(message));
-                if self.doubts.is_some() {
-                    break;
-                }
+            if let [b'w', data @ ..] = &input[wire::HEADER_LENGTH..header.length]
+                && let Some((xid, doubts)) =
+                    data.get(DATA_HEADER_LENGTH - 1..).and_then(|message| self.assembler.doubts(message))
+            {
+                let rows = Box::pin(self.aside.query(ABORTED, &[&sql::array(&doubts)])).await?;
+                self.assembler.resolve(xid, &rows.iter().map(|row| row.parse(0)).collect::<Result<Vec<_>>>()?);
+                continue;
             }
             let mut body = input.split_to(header.length).freeze();
             body.advance(wire::HEADER_LENGTH);
@@ -124,12 +124,6 @@ impl Stream {
 
     /// Waits for more bytes.
     pub async fn fill(&mut self) -> Result<()> {
-        if let Some((xid, doubts)) = &self.doubts {
-            let rows = self.aside.query(ABORTED, &[&sql::array(doubts)]).await?;
-            self.assembler.resolve(*xid, &rows.iter().map(|row| row.parse(0)).collect::<Result<Vec<_>>>()?);
-            self.doubts = None;
-            return Ok(());
-        }
         if std::mem::take(&mut self.assembler.has_poured) && self.last_read < BACKLOG_LENGTH {
             self.rests_until = Some(Instant::now() + BULK_REST);
         }
@@ -145,9 +139,6 @@ impl Stream {
 
     /// Waits for more bytes, and sees to it that an [`Event::Reached`] is soon among them.
     pub async fn fill_asking(&mut self) -> Result<()> {
-        if self.doubts.is_some() {
-            return self.fill().await;
-        }
         if self.asked_at.elapsed() < ASK_INTERVAL
             && let Ok(filled) = tokio::time::timeout(ASK_INTERVAL, self.fill()).await
         {

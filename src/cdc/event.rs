@@ -6,7 +6,7 @@ use std::time::SystemTime;
 
 use anyhow::Context;
 use rustc_hash::FxHashMap;
-use serde_json::{Value as Json, json};
+use serde_json::Value as Json;
 
 use super::Result;
 use super::filter::{self, Filter};
@@ -111,8 +111,7 @@ impl<'a> Events<'a> {
                 || [&new, &old].into_iter().flatten().any(|parts| filter::matches_any(&filter.tables, &parts.join(".")))
             {
                 self.begin()?;
-                let entry = json!({ "operation": entry.operation, "kind": entry.kind, "name": entry.name, "old_name": entry.old_name,
-                    "definition": operation.definition, "role": operation.role });
+                let entry = operation.show(entry);
                 write!(self.buffer, "null,\"after\":null,\"entry\":{entry}")?;
                 self.end(&self.source(schema, table), b'n');
             }

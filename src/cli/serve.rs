@@ -20,7 +20,7 @@ use crate::cluster::history::Kind;
 use crate::cluster::{Cluster, Outlook, Term};
 use crate::config::{self, Config};
 use crate::ids::Counters;
-use crate::session::{self, Server};
+use crate::session::{self, Listeners, Server};
 
 /// An admin's answer gets this long to go out before the process is replaced.
 const ANSWER_TIME: Duration = Duration::from_millis(50);
@@ -43,6 +43,11 @@ struct Stops([Signal; 2]);
 impl Stops {
     fn new() -> std::io::Result<Stops> {
         Ok(Stops([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]))
+    }
+
+    /// A restart, unless one has come meanwhile.
+    async fn or_restart(&mut self) -> Ending {
+        tokio::time::timeout(ANSWER_TIME, self.next()).await.map_or(Ending::Restart, |()| Ending::Stop)
     }
 
     async fn next(&mut self) {
@@ -82,13 +87,14 @@ pub fn run(
     );
     let mut builder = if threads == 1 { Builder::new_current_thread() } else { Builder::new_multi_thread() };
     let runtime = builder.worker_threads(threads).enable_all().build()?;
-    let stops = runtime.block_on(async { Stops::new() })?;
+    let mut stops = runtime.block_on(async { Stops::new() })?;
 
     let mut term = Term::open(&config)?;
-    let ending = match config.etcd.as_ref().map(|etcd| stand_by(&config, etcd, &mut term)).transpose()?.flatten() {
-        Some(ending) => Ok(ending),
-        None => runtime.block_on(runtime.spawn(serve(config, term, extensions, (stops, hangup), on_ready)))?,
-    };
+    let ending =
+        match config.etcd.as_ref().map(|etcd| stand_by(&config, etcd, &mut term, &mut stops)).transpose()?.flatten() {
+            Some(ending) => Ok(ending),
+            None => runtime.block_on(runtime.spawn(serve(config, term, extensions, (stops, hangup), on_ready)))?,
+        };
     if let Ok(Ending::Restart) = ending {
         runtime.shutdown_background();
         let error = std::process::Command::new(program?).args(std::env::args_os().skip(1)).exec();
@@ -99,13 +105,16 @@ pub fn run(
 }
 
 /// Gives `None` once this proxy is to serve. Its tasks and its admin port end with its runtime.
-fn stand_by(config: &Config, etcd: &config::Etcd, term: &mut Term) -> anyhow::Result<Option<Ending>> {
-    // What would keep it from serving shows now, and not when it is needed.
-    session::bind(config).and(Server::load_tls(config))?;
+fn stand_by(
+    config: &Config,
+    etcd: &config::Etcd,
+    term: &mut Term,
+    stops: &mut Stops,
+) -> anyhow::Result<Option<Ending>> {
     let runtime = Builder::new_current_thread().enable_all().build()?;
     let ending = runtime.block_on(async {
         let (outlook, reload) = (Arc::new(Outlook::default()), Arc::new(Notify::new()));
-        let (mut stops, mut hangups) = (Stops::new()?, signal(SignalKind::hangup())?);
+        let mut hangups = signal(SignalKind::hangup())?;
         admin::open_on_standby(config, outlook.clone(), reload.clone()).await?;
         let hung_up = async {
             while hangups.recv().await.is_some()
@@ -115,12 +124,13 @@ fn stand_by(config: &Config, etcd: &config::Etcd, term: &mut Term) -> anyhow::Re
             }
         };
         tokio::select! {
+            Err(error) = session::turn_away(config) => return Err(error),
             outcome = term.stand_by(config, etcd, &outlook) => return outcome.map(|()| None),
             () = stops.next() => return Ok(Some(Ending::Stop)),
             () = hung_up => {}
-            () = reload.notified() => tokio::time::sleep(ANSWER_TIME).await,
+            () = reload.notified() => {}
         }
-        Ok(Some(Ending::Restart))
+        Ok(Some(stops.or_restart().await))
     });
     runtime.shutdown_background();
     ending
@@ -151,7 +161,7 @@ async fn serve(
         tls: Arc::default(),
         hand_overs,
     });
-    let accepting = proxy.server.accept(proxy.server.listen()?, proxy.start().await?);
+    let accepting = proxy.server.accept(Listeners::open(&cluster.config)?, proxy.start().await?);
     let as_one_of_several = cluster.office.as_ref().map(|office| format!(" to serve as {}", office.card.address));
     cluster.history.record(
         Kind::Proxy,
@@ -176,7 +186,7 @@ async fn serve(
             tracing::warn!("this proxy has lost its lease in etcd, and stands by");
             cluster.abdicate();
             proxy.server.stop().await;
-            return Ok(Ending::Restart);
+            return Ok(stops.or_restart().await);
         }
         wish = wishes.recv() => wish,
         standby = cluster.isolation() => Some((standby, oneshot::channel().0)),
@@ -198,8 +208,7 @@ async fn serve(
     tokio::join!(proxy.server.stop(), leave);
     let Some(reply) = reply.filter(|_| !is_hurried) else { return Ok(Ending::Stop) };
     let _ = reply.send(cluster.await_successor().await);
-    let is_stopped = tokio::time::timeout(ANSWER_TIME, stops.next()).await.is_ok();
-    Ok(if is_stopped { Ending::Stop } else { Ending::Restart })
+    Ok(stops.or_restart().await)
 }
 
 async fn announce(cluster: Arc<Cluster>, on_ready: impl FnOnce(&Config)) {

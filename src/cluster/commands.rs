@@ -365,7 +365,7 @@ impl Cluster {
             None => self.require_lead().await?.node.clone(),
         };
         self.require_database(database)?;
-        let sql = "SELECT jsonb_build_object('position', concat(epoch, '-', lsn)) || to_jsonb(n) - 'epoch' - 'lsn' 
+        let sql = "SELECT jsonb_build_object('position', concat(epoch, '-', lsn)) || to_jsonb(n) - 'epoch' - 'lsn'
             FROM (TABLE lockstep.names ORDER BY epoch DESC, lsn DESC, ordinal DESC LIMIT $1) n ORDER BY epoch, lsn, ordinal";
         let read = async {
             node.connect(database)

@@ -150,7 +150,7 @@ impl Feed<'_> {
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut confirmed = Lsn(0);
         loop {
-            while let Some(event) = stream.event()? {
+            while let Some(event) = stream.event().await? {
                 match event {
                     Event::Commit(commit) => self.commit(*commit).await?,
                     Event::Reached(lsn) => self.reached = self.reached.max(lsn),

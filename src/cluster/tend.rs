@@ -173,7 +173,10 @@ async fn attend(cluster: &Arc<Cluster>, node: Node, after_failure: bool) -> Resu
         Err(error) = hold.watch(&node, || cluster.timeouts().node) => Err(error.into()),
         outcome = follow => outcome,
         Err(error) = attendance.host.keep_house(&housekeeper) => Err(error.into()),
-        () = attendance.ended.cancelled() => Err(node::Error::Io(std::io::Error::other(attendance.failure.get().cloned().unwrap_or_default())).into()),
+        () = attendance.ended.cancelled() => {
+            let reason = attendance.failure.get().cloned().unwrap_or_default();
+            Err(node::Error::Io(std::io::Error::other(reason)).into())
+        }
     }
 }
 

@@ -5,11 +5,8 @@ use std::sync::Arc;
 use tokio::sync::watch;
 
 use super::record::Record;
-use super::{Error, Journal, segment};
+use super::{Error, Journal, READ_SIZE_MAX, segment};
 use crate::position::Index;
-
-/// One read gives about this much at most.
-const READ_SIZE_MAX: usize = 4 * 1024 * 1024;
 
 pub struct Cursor {
     journal: Arc<Journal>,

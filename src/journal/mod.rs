@@ -42,6 +42,8 @@ const SEGMENT_LENGTH_MAX: u64 = 16 * 1024 * 1024;
 const SEGMENTS_MIN: u64 = 8;
 /// The newest records are kept in memory up to this size, for the nodes that keep up.
 const RECENT_SIZE_MAX: usize = 8 * 1024 * 1024;
+/// One read of records gives about this much at most.
+const READ_SIZE_MAX: usize = 4 * 1024 * 1024;
 const SPARE: &str = "spare";
 
 #[derive(Debug, thiserror::Error)]

@@ -130,6 +130,16 @@ pub struct Sequence {
     pub called: bool,
 }
 
+impl Operation {
+    /// One of its entries, as the name log and change events show it.
+    pub fn show(&self, NameEntry { operation, kind, name, old_name }: &NameEntry) -> serde_json::Value {
+        let Operation { definition, role, .. } = self;
+        serde_json::json!({
+            "operation": operation, "kind": kind, "name": name, "old_name": old_name, "definition": definition, "role": role,
+        })
+    }
+}
+
 impl Record {
     pub fn is_commit(&self) -> bool {
         self.manager.is_none()

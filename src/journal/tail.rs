@@ -4,10 +4,9 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use super::record::{Body, Heads, Record};
-use super::{Error, block, bulk, files, segment};
+use super::{Error, READ_SIZE_MAX, block, bulk, files, segment};
 use crate::position::{Index, Position};
 
-const READ_SIZE_MAX: usize = 4 * 1024 * 1024;
 const SAFE_MAGIC: &[u8; 8] = b"LSTPSAFE";
 const SAFE: &str = "safe";
 

@@ -1,6 +1,7 @@
 //! Sockets: TCP, Unix and TLS behind one buffered type, which both clients and nodes use.
 
 mod http;
+mod lobby;
 
 use std::future::poll_fn;
 use std::io;
@@ -14,6 +15,7 @@ use anyhow::Context as _;
 use aws_lc_rs::digest;
 use bytes::{Buf, Bytes, BytesMut};
 pub use http::{Courier, http_agent};
+pub use lobby::Lobby;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncWrite};

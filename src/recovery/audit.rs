@@ -34,9 +34,14 @@ pub async fn audit(
             // Opening the stream shows that the slot is still there.
             return Ok(Stream::open(node, database, journal).await.map(drop)?);
         }
+        let own = format!("its database \"{database}\"");
         match read_slot(node, database, journal, last, led).await {
-            Ok((false, _)) if last > progress.position => Err(format!("its database \"{database}\" lacks commits that it once had, up to {last}: it was restored or rewound")),
-            Ok((_, extra @ 1..)) if is_over => Err(format!("its database \"{database}\" has {extra} commits that were never acknowledged and that no other node has")),
+            Ok((false, _)) if last > progress.position => {
+                Err(format!("{own} lacks commits that it once had, up to {last}: it was restored or rewound"))
+            }
+            Ok((_, extra @ 1..)) if is_over => {
+                Err(format!("{own} has {extra} commits that were never acknowledged and that no other node has"))
+            }
             Ok(_) => Ok(()),
             Err(error) if error.is_disconnect() => return Err(error.into()),
             Err(error) => Err(format!("it has led, and what it committed in \"{database}\" cannot be read: {error}")),
@@ -78,7 +83,7 @@ async fn read_slot(
     let mut stream = Stream::open(node, database, journal).await?;
     let (mut found, mut extra) = (false, 0);
     loop {
-        match stream.event()? {
+        match stream.event().await? {
             // A sequence that is further on than the cluster's does no harm.
             Some(Event::Commit(commit)) if commit.end > known => extra += usize::from(!commit.spool.is_empty()),
             Some(Event::Commit(commit)) => found |= commit.end == known,

@@ -276,51 +276,68 @@ async fn in_the_nodes(
     {
         balances[(digest & mask) as usize] ^= digest;
     }
-    let (mut missing, mut surplus, mut paired) = (RoaringTreemap::new(), RoaringTreemap::new(), 0);
-    if balances.iter().any(|&balance| balance != 0) {
-        let list = format!("string_agg(int4send(({key} << 32 >> 32)::int) || int8send({row}) || tidsend(ctid), '')");
-        let differing: Vec<_> = balances.iter().positions(|&balance| balance != 0).collect();
-        let entries = match ranges.filter(|_| differing.len() < balances.len() / 4) {
-            Some(ranges) => format!(
-                "SET LOCAL enable_seqscan = off; COPY (SELECT list FROM unnest({}::bigint[]) wanted (bucket), LATERAL (
-                    SELECT {list} FROM ONLY {name} compared WHERE {}) found (list) WHERE list IS NOT NULL) TO STDOUT BINARY; RESET enable_seqscan",
-                sql::literal(&sql::array(&differing)),
-                ranges.condition("wanted.bucket")
-            ),
-            None => {
-                let bits = |eight: &[u64]| eight.iter().rfold(0, |bits, &balance| bits << 1 | u8::from(balance != 0));
-                let wanted: Bytes = balances.chunks(8).map(bits).collect();
-                format!(
-                    "COPY (SELECT {list} FROM ONLY {name} WHERE {throttle} AND get_bit('\\x{wanted:x}'::bytea, {bucket}) = 1
-                        GROUP BY {bucket} ORDER BY {bucket}) TO STDOUT BINARY"
-                )
-            }
-        };
-        source.start(&entries);
-        target.start(&entries);
-        let (mut ours, mut theirs) = try_join(source.value(), target.value()).await?;
-        let bucket = |entries: &Option<Bytes>| {
-            entries.as_ref().map_or(u64::MAX, |entries| u64::from((&entries[..]).get_u32()) & mask)
-        };
-        while ours.is_some() || theirs.is_some() {
-            let next = bucket(&ours).min(bucket(&theirs));
-            let mut lists = [Bytes::new(), Bytes::new()];
-            for ((head, side), list) in
-                [(&mut ours, &mut *source), (&mut theirs, &mut *target)].into_iter().zip(&mut lists)
-            {
-                if bucket(head) == next {
-                    *list = std::mem::replace(head, side.value().await?).unwrap_or_default();
-                }
-            }
-            paired += merge(&lists, [&mut missing, &mut surplus]);
-        }
+    let differing: Vec<_> = balances.iter().positions(|&balance| balance != 0).collect();
+    let list = format!("string_agg(int4send(({key} << 32 >> 32)::int) || int8send({row}) || tidsend(ctid), '')");
+    let mut found = Found::default();
+    if let Some(ranges) = ranges.filter(|_| (1..balances.len() / 4).contains(&differing.len())) {
+        let by_index = format!(
+            "SET LOCAL enable_seqscan = off; COPY (SELECT list FROM unnest({}::bigint[]) wanted (bucket), LATERAL (
+                SELECT {list} FROM ONLY {name} compared WHERE {}) found (list) WHERE list IS NOT NULL) TO STDOUT BINARY;
+            RESET enable_seqscan",
+            sql::literal(&sql::array(&differing)),
+            ranges.condition("wanted.bucket")
+        );
+        found = compare_buckets([source, target], &by_index, mask).await?;
     }
+    // An index that is itself damaged can hide a row that the first scan has seen.
+    if found.buckets < differing.len() {
+        let bits = |eight: &[u64]| eight.iter().rfold(0, |bits, &balance| bits << 1 | u8::from(balance != 0));
+        let wanted: Bytes = balances.chunks(8).map(bits).collect();
+        let by_scan = format!(
+            "COPY (SELECT {list} FROM ONLY {name} WHERE {throttle} AND get_bit('\\x{wanted:x}'::bytea, {bucket}) = 1
+                GROUP BY {bucket} ORDER BY {bucket}) TO STDOUT BINARY"
+        );
+        found = compare_buckets([source, target], &by_scan, mask).await?;
+    }
+    let Found { missing, surplus, paired, .. } = found;
     let counts = (missing.len(), surplus.len(), if table.has_key() { paired } else { 0 });
     Ok(Delta { missing: Selection::Places(missing), surplus: Selection::Places(surplus), counts, size })
 }
 
-/// Adds the places of one bucket's rows that have no equal on the other side. Says how many pairs of them share a key.
-fn merge(lists: &[Bytes; 2], places: [&mut RoaringTreemap; 2]) -> u64 {
+/// The places of the rows that differ, how many pairs of them share a key, and how many buckets they are in.
+#[derive(Default)]
+struct Found {
+    missing: RoaringTreemap,
+    surplus: RoaringTreemap,
+    paired: u64,
+    buckets: usize,
+}
+
+/// Runs a statement on both sides that gives a list of entries for each bucket, in order.
+async fn compare_buckets([source, target]: [&mut Side<'_>; 2], sql: &str, mask: u64) -> Result<Found> {
+    source.start(sql);
+    target.start(sql);
+    let ((mut ours, mut theirs), mut found) = (try_join(source.value(), target.value()).await?, Found::default());
+    let bucket = |entries: &Option<Bytes>| {
+        entries.as_ref().map_or(u64::MAX, |entries| u64::from((&entries[..]).get_u32()) & mask)
+    };
+    while ours.is_some() || theirs.is_some() {
+        let next = bucket(&ours).min(bucket(&theirs));
+        let mut lists = [Bytes::new(), Bytes::new()];
+        for ((head, side), list) in [(&mut ours, &mut *source), (&mut theirs, &mut *target)].into_iter().zip(&mut lists)
+        {
+            if bucket(head) == next {
+                *list = std::mem::replace(head, side.value().await?).unwrap_or_default();
+            }
+        }
+        merge(&lists, &mut found);
+    }
+    Ok(found)
+}
+
+/// Adds the places of one bucket's rows that have no equal on the other side.
+fn merge(lists: &[Bytes; 2], found: &mut Found) {
+    let places = [&mut found.missing, &mut found.surplus];
     let [ours, theirs] = lists.each_ref().map(|list| list.as_chunks::<ENTRY_LENGTH>().0.iter().sorted_unstable());
     let mut keys = [Vec::new(), Vec::new()];
     for pair in ours.merge_join_by(theirs, |a, b| a[..12].cmp(&b[..12])) {
@@ -333,7 +350,8 @@ fn merge(lists: &[Bytes; 2], places: [&mut RoaringTreemap; 2]) -> u64 {
         keys[side].push(key.get_u32());
         places[side].insert(u64::from(place.get_u32()) << 11 | u64::from(place.get_u16()));
     }
-    pairs(keys)
+    found.buckets += usize::from(keys.iter().any(|keys| !keys.is_empty()));
+    found.paired += pairs(keys);
 }
 
 fn pairs([ours, theirs]: [Vec<u32>; 2]) -> u64 {

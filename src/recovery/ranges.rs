@@ -50,7 +50,7 @@ impl Ranges {
 
     /// The number of a row's range.
     pub fn bucket(&self) -> String {
-        format!("({} >> {})", self.offset(), self.width_bits)
+        format!("(({} >> {}) & {})", self.offset(), self.width_bits, (1u64 << self.count_bits) - 1)
     }
 
     /// A number for each key, with its range in the low bits.

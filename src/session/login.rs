@@ -8,13 +8,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::{Buf, BufMut, Bytes};
-use tokio::net::{TcpStream, UnixStream};
 use tokio::time::timeout;
 
 use super::Server;
 use super::console::{self, Console};
 use super::driver::Session;
 use super::link::{Identity, Link};
+use super::listeners::Incoming;
 use super::relay::Memory;
 use crate::cluster::{Lead, STANDBY_PARAMETER};
 use crate::config::PoolMode;
@@ -30,11 +30,6 @@ const TAKEOVER_TIME: Duration = Duration::from_secs(2);
 const SASL_FRAME_LENGTH_MAX: usize = 2048;
 /// The first byte of a TLS handshake, for a client that starts one without asking.
 const TLS_HANDSHAKE: u8 = 0x16;
-
-pub enum Incoming {
-    Tcp(TcpStream),
-    Unix(UnixStream),
-}
 
 /// Why a connection ends: with a word to the client, or without.
 pub struct Refused(pub Option<Report>);
@@ -66,11 +61,11 @@ enum Entry {
 
 pub async fn serve(server: Arc<Server>, incoming: Incoming, console: Arc<dyn Console>) {
     let enter = async {
-        let (mut client, packet) = open(&server, incoming).await?;
+        let (mut client, packet) = open(server.tls.load_full(), incoming).await?;
         let entry = log_in(&server, &mut client, packet).await;
         Some((client.socket, entry))
     };
-    let Some(Some((mut socket, entry))) = Box::pin(server.door.admit(enter)).await else { return };
+    let Some(Some((mut socket, entry))) = Box::pin(server.lobby.admit(enter)).await else { return };
     let Refused(farewell) = match entry {
         Ok(Entry::Database(identity)) => match (server.seats.try_acquire(), *identity) {
             (Err(_), _) => Report::fatal(
@@ -96,9 +91,17 @@ pub async fn serve(server: Arc<Server>, incoming: Incoming, console: Arc<dyn Con
     }
 }
 
+/// Tells a client of a standby to go on. This error, at this point, has drivers try their next host.
+pub async fn turn_away(tls: Option<Arc<ServerTls>>, incoming: Incoming) {
+    if let Some((Client { mut socket, .. }, Ok(Packet::Start { .. }))) = open(tls, incoming).await {
+        let refusal = Report::fatal(code::CANNOT_CONNECT_NOW, "this proxy stands by");
+        refusal.with(b'H', "List all proxies in the connection string.").put(&mut socket.output);
+        let _ = socket.flush().await;
+    }
+}
+
 /// Negotiates TLS, and reads the packet that follows.
-async fn open(server: &Server, incoming: Incoming) -> Option<(Client, Result<Packet, Malformed>)> {
-    let tls = server.tls.load_full();
+async fn open(tls: Option<Arc<ServerTls>>, incoming: Incoming) -> Option<(Client, Result<Packet, Malformed>)> {
     let mut client = match incoming {
         Incoming::Unix(stream) => Client { socket: Socket::new(stream), peer: None, tls: None },
         Incoming::Tcp(stream) => {
@@ -179,7 +182,7 @@ async fn log_in(server: &Server, client: &mut Client, packet: Result<Packet, Mal
             format!("Lockstep's access rules do not allow host \"{host}\", user \"{name}\", database \"{database}\"");
         return Err(Report::fatal(code::INVALID_AUTHORIZATION, message).into());
     }
-    if server.door.is_barred(address, &name) {
+    if server.failures.bar(address, &name) {
         let refusal = Report::fatal(code::INVALID_AUTHORIZATION, "too many failed logins from this address");
         return Err(refusal.with(b'H', "Try again in 10 seconds.").into());
     }
@@ -197,7 +200,7 @@ async fn log_in(server: &Server, client: &mut Client, packet: Result<Packet, Mal
     // The cluster's id is random, and the same after a restart and on every proxy.
     let verifier = verifier.unwrap_or_else(|| Verifier::mock(name.as_bytes(), server.cluster.id().as_bytes()));
     let Some(keys) = check_password(client, verifier).await? else {
-        server.door.count_failure(address, &name);
+        server.failures.count(address, &name);
         let message = [b"password authentication failed for user \"", &*user, b"\""].concat();
         return Err(Report::fatal(code::INVALID_PASSWORD, message).into());
     };

@@ -1,25 +1,24 @@
 //! Clients: accepting them, logging them in, and relaying for each.
 
 pub mod console;
-mod door;
 mod drawing;
 mod driver;
+mod failures;
 mod link;
+mod listeners;
 mod login;
 mod placing;
 mod recovery;
 mod registry;
 pub mod relay;
 
-use std::path::PathBuf;
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Context;
 use arc_swap::ArcSwapOption;
 use metrics::{Counter, Gauge};
 use strum::IntoEnumIterator;
-use tokio::net::{TcpListener, TcpSocket, UnixListener};
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -27,16 +26,13 @@ use tokio_util::task::TaskTracker;
 use crate::cluster::Cluster;
 use crate::config::{Config, PoolMode};
 use crate::ids::Counters;
-use crate::net::{self, ServerTls};
+use crate::net::{self, Lobby, ServerTls};
 use crate::wire::scram::Verifier;
 use console::Console;
-use login::Incoming;
+pub use listeners::Listeners;
 pub use registry::ClientStatus;
 use relay::Reason;
 
-/// A listener pauses this long when it runs out of file descriptors or the like.
-const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
-const BACKLOG: u32 = 4096;
 /// Connections that have yet to log in.
 const STRANGERS_MAX: usize = 4096;
 /// File descriptors that clients must leave for those, the admin port, the journal and the nodes.
@@ -48,7 +44,8 @@ pub struct Server {
     counters: Arc<Counters>,
     pub tls: ArcSwapOption<ServerTls>,
     pub registry: registry::Registry,
-    door: door::Door,
+    lobby: Lobby,
+    failures: failures::Failures,
     /// For the password that it was last made of.
     backend_verifier: parking_lot::Mutex<Option<(String, Verifier)>>,
     /// Tells sessions that the proxy is stopping.
@@ -78,12 +75,6 @@ impl Drop for Counted {
     }
 }
 
-/// The sockets that clients connect to.
-pub struct Listeners {
-    tcp: TcpListener,
-    unix: Option<(UnixListener, PathBuf)>,
-}
-
 impl Server {
     pub fn new(cluster: Arc<Cluster>, counters: Arc<Counters>) -> anyhow::Result<Arc<Server>> {
         let config = &cluster.config;
@@ -96,7 +87,8 @@ impl Server {
             counters,
             tls,
             registry: registry::Registry::default(),
-            door: door::Door::new(STRANGERS_MAX.min(descriptors / 4)),
+            lobby: lobby(),
+            failures: failures::Failures::new(),
             backend_verifier: Default::default(),
             stopping: CancellationToken::new(),
             sessions: TaskTracker::new(),
@@ -123,34 +115,10 @@ impl Server {
         known.get_or_insert_with(|| (password.into(), Verifier::of(password))).1.clone()
     }
 
-    pub fn listen(&self) -> anyhow::Result<Listeners> {
-        let config = &self.cluster.config;
-        let tcp = bind(config)?.listen(BACKLOG).with_context(|| format!("cannot listen on {}", config.listen))?;
-        let unix = config.socket_dir.as_ref().map(|folder| {
-            // The port is ours, so a socket of that name was left by a proxy that was killed.
-            let path = folder.join(format!(".s.PGSQL.{}", config.listen.port()));
-            let _ = std::fs::remove_file(&path);
-            let listener = UnixListener::bind(&path).with_context(|| format!("cannot listen on {}", path.display()))?;
-            std::fs::set_permissions(&path, std::os::unix::fs::PermissionsExt::from_mode(0o777))?;
-            anyhow::Ok((listener, path))
-        });
-        Ok(Listeners { tcp, unix: unix.transpose()? })
-    }
-
     /// Accepts clients until the future is dropped. Their sessions go on.
-    pub async fn accept(self: &Arc<Self>, listeners: Listeners, console: Arc<dyn Console>) -> std::convert::Infallible {
+    pub async fn accept(self: &Arc<Self>, listeners: Listeners, console: Arc<dyn Console>) -> Infallible {
         loop {
-            let incoming = tokio::select! {
-                accepted = listeners.tcp.accept() => accepted.and_then(|(stream, _)| net::tune(&stream).map(|()| Incoming::Tcp(stream))),
-                Some(accepted) = async { Some(listeners.unix.as_ref()?.0.accept().await) } => accepted.map(|(stream, _)| Incoming::Unix(stream)),
-            };
-            match incoming {
-                Ok(incoming) => drop(self.sessions.spawn(login::serve(self.clone(), incoming, console.clone()))),
-                Err(error) => {
-                    tracing::warn!("cannot accept a client: {error}");
-                    tokio::time::sleep(ACCEPT_PAUSE).await;
-                }
-            }
+            self.sessions.spawn(login::serve(self.clone(), listeners.accept().await, console.clone()));
         }
     }
 
@@ -164,20 +132,16 @@ impl Server {
     }
 }
 
-/// Takes the clients' port. Until it is listened on, connections to it are refused.
-pub fn bind(config: &Config) -> anyhow::Result<TcpSocket> {
-    let bind = || {
-        let socket = if config.listen.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-        socket.set_reuseaddr(true)?;
-        socket.bind(config.listen).map(|()| socket)
-    };
-    bind().with_context(|| format!("cannot listen on {}", config.listen))
+/// What a standby does with clients, until the future is dropped.
+pub async fn turn_away(config: &Config) -> anyhow::Result<Infallible> {
+    let (listeners, tls) = (Listeners::open(config)?, Server::load_tls(config)?);
+    let lobby = Arc::new(lobby());
+    loop {
+        let (lobby, refusal) = (lobby.clone(), login::turn_away(tls.clone(), listeners.accept().await));
+        tokio::spawn(async move { lobby.admit(refusal).await });
+    }
 }
 
-impl Drop for Listeners {
-    fn drop(&mut self) {
-        if let Some((_, path)) = &self.unix {
-            let _ = std::fs::remove_file(path);
-        }
-    }
+fn lobby() -> Lobby {
+    Lobby::new(STRANGERS_MAX.min(net::descriptors() / 4))
 }

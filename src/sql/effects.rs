@@ -73,11 +73,12 @@ bitflags! {
         /// It may give a backend the name of a custom setting, which no reset takes away.
         const NAMES_SETTING = 1 << 16;
         /// It may ask when its transaction began.
-const READS_CLOCK = 1 << 17;
-/// It needs the full ticket.
+        const READS_CLOCK = 1 << 17;
+        /// It needs the full ticket.
         const OPAQUE = Self::WRITES.bits() | Self::UNTRACED.bits();
         /// Nothing is known of it.
-        const UNKNOWN = Self::OPAQUE.bits() | Self::KEEPS_STATE.bits() | Self::HIDES_CODE.bits() | Self::EXTERNAL.bits() | Self::DEFERS.bits() | Self::SEES_STATEMENTS.bits();
+        const UNKNOWN = Self::OPAQUE.bits() | Self::KEEPS_STATE.bits() | Self::HIDES_CODE.bits()
+            | Self::EXTERNAL.bits() | Self::DEFERS.bits() | Self::SEES_STATEMENTS.bits();
     }
 }
 

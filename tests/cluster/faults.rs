@@ -72,20 +72,23 @@ fn perform(session: &mut Session, action: &Action, random: &mut StdRng) -> Resul
             let mut open = session.0.transaction()?;
             open.execute("UPDATE accounts SET balance = balance - $2 WHERE id = $1", &[&source, &amount])?;
             open.execute("UPDATE accounts SET balance = balance + $2 WHERE id = $1", &[&target, &amount])?;
-            let serial: i64 = open.query_one("INSERT INTO transfers VALUES ($1, $2, $3, $4) RETURNING serial", &[&(*id as i64), &source, &target, &amount])?.get(0);
+            let insert = "INSERT INTO transfers VALUES ($1, $2, $3, $4) RETURNING serial";
+            let serial: i64 = open.query_one(insert, &[&(*id as i64), &source, &target, &amount])?.get(0);
             open.commit().map(|()| serial.to_string())
         }
-        Action::Append { list, item } => {
-            session.attempt(&format!("INSERT INTO lists VALUES ({list}, '{{{item}}}') ON CONFLICT (id) DO UPDATE SET items = lists.items || excluded.items RETURNING items"))
-        }
+        Action::Append { list, item } => session.attempt(&format!(
+            "INSERT INTO lists VALUES ({list}, '{{{item}}}')
+             ON CONFLICT (id) DO UPDATE SET items = lists.items || excluded.items RETURNING items"
+        )),
         Action::Read { list } => session.attempt(&format!("SELECT items FROM lists WHERE id = {list}")),
         Action::Total => {
-let mut open = session.0.build_transaction().read_only(true).start()?;
-let total: i64 = open.query_one("SELECT sum(balance) FROM accounts", &[])?.get(0);
-open.commit().map(|()| total.to_string()) }
+            let mut open = session.0.build_transaction().read_only(true).start()?;
+            let total: i64 = open.query_one("SELECT sum(balance) FROM accounts", &[])?.get(0);
+            open.commit().map(|()| total.to_string())
+        }
         Action::Draw => session.attempt("SELECT nextval('s')"),
-Action::NextId => session.attempt("SELECT lockstep.next_id('bank', 'ids')"),
-Action::NextSegment => session.attempt("SELECT * FROM lockstep.next_segment('bank', 'ids', 3)"),
+        Action::NextId => session.attempt("SELECT lockstep.next_id('bank', 'ids')"),
+        Action::NextSegment => session.attempt("SELECT * FROM lockstep.next_segment('bank', 'ids', 3)"),
     }
 }
 

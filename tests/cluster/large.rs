@@ -37,7 +37,12 @@ fn rows_that_were_rolled_back_stay_out_after_the_stream_has_reopened() {
     let cluster = Cluster::start();
     let (mut session, lead) = (cluster.connect(), cluster.lead());
     let insert = |n: u32| format!("INSERT INTO t SELECT {n} FROM generate_series(1, 40000)");
-    session.each(&["CREATE TABLE t (n int)", "BEGIN; INSERT INTO t VALUES (0); SAVEPOINT outermost", &insert(1)]);
+    session.each(&[
+        "CREATE TABLE t (n int)",
+        "BEGIN; SAVEPOINT outermost",
+        &insert(1),
+        "SELECT pg_logical_emit_message(true, '', '')",
+    ]);
     let passed = format!(
         "SELECT confirmed_flush_lsn >= '{}' FROM pg_replication_slots WHERE database = 'postgres'",
         lead.sql("SELECT pg_current_wal_insert_lsn()")
@@ -45,7 +50,7 @@ fn rows_that_were_rolled_back_stay_out_after_the_stream_has_reopened() {
     until("the slot has passed those rows", || lead.sql(&passed) == "t");
     lead.sql("SELECT pg_terminate_backend(active_pid, 10000) FROM pg_replication_slots WHERE database = 'postgres'");
     session.each(&["SAVEPOINT innermost", &insert(2), "ROLLBACK TO outermost", "INSERT INTO t VALUES (3)", "COMMIT"]);
-    assert_eq!(cluster.on_every_node("SELECT count(*), sum(n) FROM t"), "2|3");
+    assert_eq!(cluster.on_every_node("SELECT count(*), sum(n) FROM t"), "1|3");
 }
 
 #[test]

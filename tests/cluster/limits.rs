@@ -138,8 +138,7 @@ fn strangers_wrong_passwords_and_http_requests_are_bounded() {
     assert_contains(&answer("", &" ".repeat(70_000)), "length limit exceeded");
     assert_contains(&answer(&format!("X: {}\r\n", "x".repeat(200_000)), ""), "431");
     let idle: Vec<_> = (0..300).map(|_| TcpStream::connect(("127.0.0.1", cluster.admin_port)).unwrap()).collect();
-    assert_eq!((&idle[299]).read(&mut [0]).unwrap(), 0);
+    assert_eq!((&idle[0]).read(&mut [0]).unwrap(), 0);
     cluster.sql("CREATE DATABASE d");
-    drop(idle);
-    until("the admin port answers again", || cluster.is_healthy());
+    assert!(cluster.is_healthy());
 }

@@ -278,6 +278,25 @@ fn a_repair_that_is_cut_short_leaves_the_node_out_and_can_be_run_again() {
 }
 
 #[test]
+fn ranges_of_an_integer_key_miss_no_row_not_even_one_that_its_index_lacks() {
+    let cluster = Cluster::start();
+    cluster.sql(
+        "CREATE TABLE t (bucket bigint PRIMARY KEY, n int); INSERT INTO t SELECT generate_series(-20000, 20000, 2), 0",
+    );
+    let ready = |is_ready| format!("UPDATE pg_index SET indisready = {is_ready} WHERE indrelid = 't'::regclass");
+    for (damage, counts) in [
+        (vec!["UPDATE t SET n = 1 WHERE bucket % 2000 = 0; DELETE FROM t WHERE bucket = -19998; INSERT INTO t VALUES (20001, 0)".into()], [1, 21, 1]),
+        (vec![ready(false), "INSERT INTO t VALUES (7, 0), (99999, 0)".into(), ready(true)], [0, 0, 2]),
+    ] {
+        cluster.admin("POST", "/v1/nodes/c/deactivate");
+        damage.iter().for_each(|statement: &String| _ = cluster.node("c").sql(statement));
+        let report = cluster.admin("POST", "/v1/nodes/c/activate?strategy=differential");
+        assert_eq!(["inserted", "updated", "deleted"].map(|kind| report[kind].as_u64().unwrap()), counts);
+    }
+    cluster.assert_in_lockstep();
+}
+
+#[test]
 fn no_code_of_an_ordinary_role_runs_with_more_rights_in_a_repair() {
     let cluster = start(CALM);
     cluster.sql("CREATE ROLE app LOGIN PASSWORD 'secret'; CREATE SCHEMA AUTHORIZATION app");

@@ -51,6 +51,7 @@ fn a_single_proxy_gains_a_standby_that_carries_on_with_its_nodes_consumers_and_m
     assert_eq!(standby.http("GET", "/health").0, 503);
     standby.cli(&["health", "--or-standby"]).unwrap();
     assert_eq!(standby.try_http("GET", "/v1/proxies", None).unwrap().0, 401);
+    assert_eq!(code(&Session::open(second, "postgres", "postgres").err().unwrap()), "57P03");
     let both = format!("host=127.0.0.1,127.0.0.1 port={second},{first}");
     standby.run(
         "psql",

@@ -163,7 +163,7 @@ impl Relay {
                 if let Some(outcome) = self.supply_or_fail(name, out) {
                     return Ok(outcome);
                 }
-                if self.refuses_portal(out) {
+                if !portal.is_empty() && self.refuses_portal(out) {
                     return Ok(Ok(false));
                 }
                 let prepared = self.memory.bind(portal, name);
