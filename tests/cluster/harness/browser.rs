@@ -3,6 +3,7 @@
 use std::process::{Command, Stdio};
 
 use serde_json::{Value, json};
+use tempfile::TempDir;
 
 use super::consumer::Process;
 use super::{Cluster, agent, eventually, until};
@@ -10,6 +11,8 @@ use super::{Cluster, agent, eventually, until};
 pub struct Browser {
     session: String,
     _driver: Process,
+    /// Apart from the sandbox, where Chromium's processes may not write once they drop root's powers.
+    _scratch: TempDir,
 }
 
 /// Gives nothing if the command fails.
@@ -21,9 +24,10 @@ fn command(url: &str, body: Value) -> Option<Value> {
 impl Browser {
     pub fn open(cluster: &Cluster) -> Browser {
         let port = lockstep::sandbox::free_port().unwrap();
+        let scratch = TempDir::new().unwrap();
         let driver = Command::new("chromedriver")
             .arg(format!("--port={port}"))
-            .env("TMPDIR", cluster.sandbox.path())
+            .env("TMPDIR", scratch.path())
             .stdout(Stdio::null())
             .spawn();
         let (driver, url) =
@@ -37,7 +41,11 @@ impl Browser {
         ];
         let wishes = json!({ "capabilities": { "alwaysMatch": { "goog:chromeOptions": { "args": flags } } } });
         let session = eventually("Chromium starts", || command(&url, wishes.clone()));
-        let browser = Browser { session: format!("{url}/{}", session["sessionId"].as_str().unwrap()), _driver: driver };
+        let browser = Browser {
+            session: format!("{url}/{}", session["sessionId"].as_str().unwrap()),
+            _driver: driver,
+            _scratch: scratch,
+        };
         browser.call("url", json!({ "url": format!("http://127.0.0.1:{}/", cluster.admin_port) })).unwrap();
         browser
     }
