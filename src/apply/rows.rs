@@ -127,10 +127,10 @@ impl Run {
     fn flush(&mut self, pipeline: &mut Pipeline) -> Result<()> {
         let plan = &self.plan;
         let singly = !plan.guarded && !plan.raw && self.rows.len() < SET_WISE_ROWS_MIN;
-        // With no trigger or rule in force, an insert adds its rows or fails.
         let one = || Expect::Rows(plan.clone(), 1);
         match &self.shape {
             _ if self.rows.is_empty() => {}
+            // With no trigger or rule in force, an insert adds its rows or fails.
             Shape::Insert if singly => self.rows.iter().for_each(|(_, new)| {
                 pipeline.prepared(&plan.insert_one, values(plan.columns.iter(), new), Expect::Anything)
             }),
