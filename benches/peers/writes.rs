@@ -13,6 +13,8 @@ use crate::{
 
 const TIME: &str = "--time=4";
 const TABLES: usize = 500;
+const LOG: &str = "CREATE TABLE log (id bigserial PRIMARY KEY, at timestamptz DEFAULT now(), n int)";
+const INSERT: &str = "\\set n random(1, 1000)\nINSERT INTO log (n) VALUES (:n)";
 
 /// A load's rate, and how many transactions it made.
 type Run = (f64, f64);
@@ -102,51 +104,73 @@ pub fn tpcb() {
     rivals.compare_pgbench("TPC-B", 1, "prepared", &[]);
 }
 
-/// Where the processor time of a transaction goes.
+/// Where the processor time of a transaction goes, also with no copies and with no proxy.
 pub fn parts() {
-    let (cluster, peer) = (lockstep(), Peer::streaming(false));
-    println!(
-        "| TPC-B, 64, prepared | Proxy | Lead's sessions | Lead's WAL senders | Each follower |\n{}|",
-        "|---".repeat(5)
-    );
-    for (name, port, proxy, nodes) in [
-        ("Lockstep", cluster.port, cluster.proxy_pid(), &cluster.nodes),
-        (peer.name, peer.port, peer.pid(), &peer.nodes),
-    ] {
-        let run = |options: &[&str]| pgbench_counted(&cluster, port, options).1;
-        let load = || run(&["--client=64", "--jobs=2", "--protocol=prepared", "--no-vacuum", "--time=6"]);
-        run(&["--initialize", "--scale=10", "--quiet"]);
-        load();
-        let senders = nodes[0].sql("SELECT pid FROM pg_stat_replication JOIN pg_stat_activity USING (pid) WHERE datname IS DISTINCT FROM 'template1'");
-        let of_node = |node: &Node| {
-            let time = node.processes().into_iter().map(|pid| processor_time(pid.as_raw() as u32)).sum::<f64>();
-            node.thaw();
-            time
-        };
-        let times = || {
-            let sending = senders.lines().map(|pid| processor_time(pid.parse().unwrap())).sum::<f64>();
-            [
-                processor_time(proxy),
-                of_node(&nodes[0]) - sending,
-                sending,
-                (of_node(&nodes[1]) + of_node(&nodes[2])) / 2.0,
-            ]
-        };
-        let (before, count) = (times(), load());
-        let costs: String = times()
-            .iter()
-            .zip(before)
-            .map(|(after, before)| format!(" {:.0} µs |", (after - before) / count))
-            .collect();
-        println!("| {name} |{costs}");
+    let (cluster, streaming, pooled) = (lockstep(), Peer::streaming(false), Peer::pgbouncer("session"));
+    let rivals = [
+        ("Lockstep", cluster.port, Some(cluster.proxy_pid()), &cluster.nodes),
+        (streaming.name, streaming.port, Some(streaming.pid()), &streaming.nodes),
+        ("PgBouncer alone", pooled.port, Some(pooled.pid()), &pooled.nodes),
+        ("one bare server", pooled.nodes[0].address(), None, &pooled.nodes),
+    ];
+    for (_, port, ..) in &rivals[..3] {
+        pgbench(&cluster, *port, &["--initialize", "--scale=10", "--quiet"]);
+        Session::open(*port, "postgres", "postgres").unwrap().run(LOG);
     }
+    let inserts = cluster.sandbox.write("load.sql", INSERT).unwrap();
+    for (title, options) in [
+        ("TPC-B, 64, prepared", &["--client=64"][..]),
+        ("Single inserts, 16", &["--client=16", "--file", inserts.to_str().unwrap()]),
+    ] {
+        let options = [options, &["--jobs=2", "--protocol=prepared", "--no-vacuum", "--time=6"]].concat();
+        let rounds = in_turns(rivals.len(), |at| {
+            let (_, port, proxy, nodes) = rivals[at];
+            let (before, (rate, count)) = (times(proxy, nodes), pgbench_counted(&cluster, port, &options));
+            (
+                rate,
+                times(proxy, nodes)
+                    .iter()
+                    .zip(before)
+                    .map(|(after, before)| (after - before) / count)
+                    .collect::<Vec<_>>(),
+            )
+        });
+        println!(
+            "\n| {title} | Rate | Proxy | Lead's sessions | Lead's WAL senders | Each follower |\n{}|",
+            "|---".repeat(6)
+        );
+        for (at, (name, ..)) in rivals.iter().enumerate() {
+            let cost =
+                |part: usize| format!(" {:.0} µs |", median(rounds.iter().map(|round| round[at].1[part]).collect()));
+            let rate = median(rounds.iter().map(|round| round[at].0).collect());
+            println!("| {name} | {rate:.0} |{}", (0..4).map(cost).collect::<String>());
+        }
+    }
+    assert_undisturbed(&cluster);
+}
+
+/// The processor time so far of a proxy, the lead's sessions, its WAL senders, and each follower.
+fn times(proxy: Option<u32>, nodes: &[Node]) -> [f64; 4] {
+    let of_node = |node: &Node| {
+        let time = node.processes().into_iter().map(|pid| processor_time(pid.as_raw() as u32)).sum::<f64>();
+        node.thaw();
+        time
+    };
+    let senders = nodes[0].sql("SELECT pid FROM pg_stat_replication JOIN pg_stat_activity USING (pid) WHERE datname IS DISTINCT FROM 'template1'");
+    let sending = senders.lines().map(|pid| processor_time(pid.parse().unwrap())).sum::<f64>();
+    [
+        proxy.map_or(0.0, processor_time),
+        of_node(&nodes[0]) - sending,
+        sending,
+        nodes[1..].iter().map(of_node).sum::<f64>() / 2.0,
+    ]
 }
 
 pub fn others() {
     let rivals = Rivals::new(lockstep(), vec![Peer::streaming(false)]);
     let wide: String = (0..40).map(|number| format!(", c{number} text DEFAULT md5('{number}')")).collect();
     let schema = [
-        "CREATE TABLE log (id bigserial PRIMARY KEY, at timestamptz DEFAULT now(), n int)",
+        LOG,
         "CREATE TABLE items (id int PRIMARY KEY, n int, updated_at timestamptz); INSERT INTO items SELECT generate_series(1, 100000), 0",
         "CREATE FUNCTION touch() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN new.updated_at := now(); INSERT INTO log (n) VALUES (new.id); RETURN new; END'",
         "CREATE TRIGGER touch BEFORE UPDATE ON items FOR EACH ROW EXECUTE FUNCTION touch()",
@@ -158,7 +182,7 @@ pub fn others() {
         format!("CREATE TABLE t{n} (id int PRIMARY KEY, n int); INSERT INTO t{n} SELECT generate_series(1, 100), 0")
     });
     rivals.set_up(&schema.map(String::from).into_iter().chain(many).collect::<Vec<_>>());
-    rivals.compare_script("Single inserts", "prepared", "\\set n random(1, 1000)\nINSERT INTO log (n) VALUES (:n)");
+    rivals.compare_script("Single inserts", "prepared", INSERT);
     rivals.compare_script(
         "Updates with a trigger",
         "prepared",
@@ -262,9 +286,12 @@ pub fn conditions() {
 
     pgbench(cluster, cluster.port, &["--initialize", "--scale=10", "--quiet"]);
     let modes = ["sslmode=require", "sslmode=disable"];
-    let rounds = in_turns(2, |at| {
-        pgbench(cluster, cluster.port, &["--client=16", "--jobs=2", "--protocol=prepared", TIME, modes[at]])
-    });
+    let load = |at: usize| {
+        pgbench(cluster, cluster.port, &["--client=16", "--jobs=2", "--protocol=prepared", "--time=15", modes[at]])
+    };
+    // The first run shares the processors with the senders of the other databases, until those are parked.
+    load(0);
+    let rounds = in_turns(2, load);
     println!(
         "\nClients with TLS get {:.2}x the rate of those without (median of {ROUNDS}).",
         median(rounds.iter().map(|round| round[0] / round[1]).collect())

@@ -31,6 +31,8 @@ pub enum Expect {
     Rows(Arc<Plan>, usize),
     /// The same, as the value that it returns.
     Returns(Arc<Plan>, usize),
+    /// It divides by the number of rows that it changed, which is one or none.
+    Quotient(Arc<Plan>),
 }
 
 pub struct Pipeline {
@@ -39,6 +41,8 @@ pub struct Pipeline {
     /// The name of each prepared statement, by its text.
     statements: FxHashMap<String, String>,
     plans: FxHashMap<Bytes, Arc<Plan>>,
+    /// The transaction is so short that a round trip costs more than having the node check its rows.
+    pub is_short: bool,
 }
 
 impl Pipeline {
@@ -50,6 +54,7 @@ impl Pipeline {
             expected: VecDeque::new(),
             statements: FxHashMap::default(),
             plans: FxHashMap::default(),
+            is_short: false,
         })
     }
 
@@ -88,6 +93,18 @@ impl Pipeline {
             }
         }
         self.expected.push_back(expect);
+    }
+
+    /// Queues an UPDATE or a DELETE that must find one row by its key.
+    pub fn change_one<'a>(&mut self, plan: &Arc<Plan>, sql: &str, parameters: impl Iterator<Item = Option<&'a [u8]>>) {
+        match self.is_short {
+            true => self.prepared(
+                &format!("WITH done AS ({sql} RETURNING 1) SELECT 1 / count(*) FROM done"),
+                parameters,
+                Expect::Quotient(plan.clone()),
+            ),
+            false => self.prepared(sql, parameters, Expect::Rows(plan.clone(), 1)),
+        }
     }
 
     /// Queues a COPY FROM STDIN with the data that `fill` writes.
@@ -152,11 +169,12 @@ impl Pipeline {
     async fn check_replies(&mut self) -> Result<Option<Row>> {
         let (mut last, moved) = (None, || Error::Diverged("something else has moved its position".into()));
         while let Some(next) = self.expected.front() {
-            let reply = match self.connection.reply().await {
-                Err(error) if matches!(next, Expect::Position) && error.has_code(code::NOT_NULL_VIOLATION) => {
-                    return Err(moved());
+            let reply = match (self.connection.reply().await, next) {
+                (Err(error), Expect::Position) if error.has_code(code::NOT_NULL_VIOLATION) => return Err(moved()),
+                (Err(error), Expect::Quotient(plan)) if error.has_code(code::DIVISION_BY_ZERO) => {
+                    return Err(miscount(plan, 1, 0));
                 }
-                reply => reply?,
+                (reply, _) => reply?,
             };
             match reply {
                 Reply::Row(row) => last = Some(row),
@@ -176,8 +194,9 @@ impl Pipeline {
 }
 
 fn check(plan: &Plan, wanted: usize, found: u64) -> Result<()> {
-    if found == wanted as u64 {
-        return Ok(());
-    }
-    Err(Error::Diverged(format!("its table {} has {found} of {wanted} rows that the lead changed", plan.relation)))
+    if found == wanted as u64 { Ok(()) } else { Err(miscount(plan, wanted, found)) }
+}
+
+fn miscount(plan: &Plan, wanted: usize, found: u64) -> Error {
+    Error::Diverged(format!("its table {} has {found} of {wanted} rows that the lead changed", plan.relation))
 }

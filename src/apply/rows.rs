@@ -127,7 +127,6 @@ impl Run {
     fn flush(&mut self, pipeline: &mut Pipeline) -> Result<()> {
         let plan = &self.plan;
         let singly = !plan.guarded && !plan.raw && self.rows.len() < SET_WISE_ROWS_MIN;
-        let one = || Expect::Rows(plan.clone(), 1);
         match &self.shape {
             _ if self.rows.is_empty() => {}
             // With no trigger or rule in force, an insert adds its rows or fails.
@@ -138,16 +137,16 @@ impl Run {
             Shape::Delete if singly && plan.keyed => self
                 .rows
                 .iter()
-                .for_each(|(old, _)| pipeline.prepared(&plan.delete_one, values(plan.identity(), old), one())),
+                .for_each(|(old, _)| pipeline.change_one(plan, &plan.delete_one, values(plan.identity(), old))),
             Shape::Delete => self.delete(pipeline)?,
             Shape::Update { .. } if !plan.keyed => self.delete(pipeline).and_then(|()| self.insert(pipeline))?,
             Shape::Update { unchanged, moves: false } if singly && plan.can_update_in_place(unchanged) => {
                 let special = (!unchanged.is_empty()).then(|| plan.update_one_except(unchanged));
                 for (_, new) in &self.rows {
-                    pipeline.prepared(
+                    pipeline.change_one(
+                        plan,
                         special.as_ref().unwrap_or(&plan.update_one),
                         values(plan.identity().chain(plan.settable(unchanged)), new),
-                        one(),
                     );
                 }
             }

@@ -21,6 +21,8 @@ use crate::wire::{self, Malformed};
 
 /// A connection is closed after this many checkpoints without work.
 const IDLE_CHECKPOINTS_MAX: u32 = 60;
+/// A lone record of at most this size has only a few rows.
+const SHORT_SIZE_MAX: usize = 2048;
 /// It fails by itself if the row is no longer ours, since the epoch must not be null.
 const ADVANCE: &str = "UPDATE lockstep.progress SET lsn = $2, journal = $3, floor = $4,
     epoch = CASE WHEN (epoch, lsn, writer) = ($5, $6, $7) THEN $1::bigint END";
@@ -105,6 +107,7 @@ impl Target {
 
         self.begin(stamp).await?;
         let pipeline = self.pipeline.as_mut().expect("a transaction has begun");
+        pipeline.is_short = matches!(*records, [only] if only.size() <= SHORT_SIZE_MAX);
         if !own {
             let mut writer = Writer {
                 pipeline,

@@ -11,8 +11,9 @@ use base64::engine::general_purpose::STANDARD as BASE64;
 use bytes::{Bytes, BytesMut};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::note::{self, Note, SequenceState, Statements};
-use crate::journal::change::{self, Change, RowChange, Table, tag};
+use super::note::{self, Note, Statements};
+use super::sequences::Reading;
+use crate::journal::change::{self, Change, RowChange, Table, Tuple, tag};
 use crate::journal::record::{Operation, Record};
 use crate::journal::{Journal, Mark, Spool};
 use crate::position::Lsn;
@@ -20,6 +21,7 @@ use crate::wire::copy_text::CopyText;
 use crate::wire::{Fields, Malformed, types};
 
 const OUT_OF_PLACE: Malformed = Malformed("a replication message out of place");
+const UNREADABLE: Malformed = Malformed("a note that cannot be read");
 /// The column of `lockstep.notes` that holds the note.
 const NOTE_COLUMN: usize = 1;
 const TOKEN_LENGTH_MAX: usize = 33;
@@ -32,8 +34,7 @@ pub struct Commit {
     pub end: Lsn,
     /// Its operations, id and time. The rest is for the caller and the journal to fill.
     pub record: Record,
-    /// What it read of sequences, each with its stamp.
-    pub readings: Vec<(Lsn, SequenceState)>,
+    pub readings: Vec<Reading>,
     pub spool: Spool,
     /// The tokens of the tickets and fences in it. Anyone can write one, but only the proxy knows
     /// which it waits for.
@@ -51,13 +52,14 @@ struct Relation {
 enum Purpose {
     Replicated,
     Notes,
+    Readings,
     Local,
 }
 
 struct Transaction {
     spool: Spool,
     operations: Vec<Operation>,
-    sequences: Vec<(Lsn, SequenceState)>,
+    readings: Vec<Reading>,
     tokens: Vec<Bytes>,
     changes_schema: bool,
     /// The description of each table that the spool has last been given.
@@ -75,7 +77,7 @@ struct Savepoint {
     subtransaction: u32,
     mark: Mark,
     operations: usize,
-    sequences: usize,
+    readings: usize,
 }
 
 pub struct Assembler {
@@ -182,7 +184,10 @@ impl Assembler {
                         transaction.describe(relation.table.id, &relation.encoded);
                         transaction.spool.push(kind, fields.0);
                     }
-                    Purpose::Notes if kind == tag::INSERT => transaction.note(message.slice_ref(fields.0))?,
+                    Purpose::Notes if kind == tag::INSERT => transaction.note(&inserted(message, fields)?)?,
+                    Purpose::Readings if kind == tag::INSERT => {
+                        transaction.readings.push(Reading::from_row(&inserted(message, fields)?).ok_or(UNREADABLE)?)
+                    }
                     _ => {}
                 }
             }
@@ -216,9 +221,17 @@ impl Assembler {
         fields.bytes(9)?;
         let (end, committed_at) = (Lsn(fields.u64()?), fields.u64()? as i64);
         let Some(transaction) = self.open.remove(&xid) else { return Ok(None) };
-        let Transaction { spool, operations, sequences, tokens, changes_schema, .. } = transaction;
+        let Transaction { spool, operations, readings, tokens, changes_schema, .. } = transaction;
         let record = Record { xid, committed_at, operations, ..Record::default() };
-        Ok(Some(Commit { end, record, readings: sequences, spool, tokens, changes_schema }))
+        Ok(Some(Commit { end, record, readings, spool, tokens, changes_schema }))
+    }
+}
+
+/// The row in what is left of an insert's message.
+fn inserted(message: &Bytes, rest: Fields) -> Result<Tuple, Malformed> {
+    match Change::parse(tag::INSERT, message.slice_ref(rest.0))? {
+        Change::Row(_, RowChange::Insert(row)) => Ok(row),
+        _ => Err(UNREADABLE),
     }
 }
 
@@ -236,6 +249,7 @@ impl Relation {
         }
         let purpose = match (schema, name) {
             ("lockstep", "notes") => Purpose::Notes,
+            ("lockstep", "readings") => Purpose::Readings,
             ("lockstep", _) if !change::OWN_REPLICATED_TABLES.contains(&name) => Purpose::Local,
             _ => Purpose::Replicated,
         };
@@ -250,7 +264,7 @@ impl Transaction {
         Transaction {
             spool,
             operations: Vec::new(),
-            sequences: Vec::new(),
+            readings: Vec::new(),
             tokens: Vec::new(),
             changes_schema: false,
             described: FxHashMap::default(),
@@ -268,7 +282,7 @@ impl Transaction {
                 subtransaction,
                 mark: self.spool.mark(),
                 operations: self.operations.len(),
-                sequences: self.sequences.len(),
+                readings: self.readings.len(),
             });
         }
     }
@@ -280,7 +294,7 @@ impl Transaction {
         {
             self.subtransactions.remove(&savepoint.subtransaction);
             self.operations.truncate(savepoint.operations);
-            self.sequences.truncate(savepoint.sequences);
+            self.readings.truncate(savepoint.readings);
             self.spool.roll_back(savepoint.mark);
         }
         self.described.clear();
@@ -301,17 +315,9 @@ impl Transaction {
         self.spool.push(tag::OPERATION, &(self.operations.len() as u32 - 1).to_be_bytes());
     }
 
-    fn note(&mut self, insert: Bytes) -> Result<(), Malformed> {
-        const UNREADABLE: Malformed = Malformed("a note that cannot be read");
-        let Change::Row(_, RowChange::Insert(row)) = Change::parse(tag::INSERT, insert)? else {
-            return Err(UNREADABLE);
-        };
+    fn note(&mut self, row: &Tuple) -> Result<(), Malformed> {
         let text = row.get(NOTE_COLUMN).and_then(change::Value::text).ok_or(UNREADABLE)?;
         match serde_json::from_slice(text).map_err(|_| UNREADABLE)? {
-            Note::Sequences { stamp, states } => {
-                let stamp = stamp.parse().map_err(|_| UNREADABLE)?;
-                self.sequences.extend(states.into_iter().map(|state| (stamp, state)));
-            }
             Note::Script(sql) => self.spool.push(tag::SCRIPT, sql.as_bytes()),
             Note::State(state) => self.operation(state.into()),
             Note::Ddl(ddl) => {

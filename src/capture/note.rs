@@ -17,10 +17,6 @@ const OPEN_STRINGS_MAX: usize = 8;
 #[derive(Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Note {
-    Sequences {
-        stamp: String,
-        states: Vec<SequenceState>,
-    },
     Script(String),
     State(State),
     Ddl(Box<Ddl>),
@@ -29,10 +25,6 @@ pub enum Note {
     /// A piece of their COPY text, in base 64.
     Rows(String),
 }
-
-/// A sequence's OID, name and value, whether that value was handed out, and whether it counts up.
-#[derive(Deserialize)]
-pub struct SequenceState(pub u32, pub String, pub i64, pub bool, pub bool);
 
 /// A change to a role, a database or the like, with its steps ready made.
 #[derive(Deserialize)]

@@ -178,6 +178,16 @@ impl Database {
         self.fence().await
     }
 
+    /// Has `lockstep.readings` emptied in the background. If it is in use for long, the next call does it.
+    pub(super) fn forget_readings(self: &Arc<Self>) {
+        let database = self.clone();
+        tokio::spawn(self.closed.clone().run_until_cancelled_owned(async move {
+            if let Err(error) = database.fencer.query("SELECT lockstep.forget_readings()", &[]).await {
+                tracing::debug!("cannot empty lockstep.readings in \"{}\" now: {error}", database.name);
+            }
+        }));
+    }
+
     /// Announces a commit. This must come before the commit is sent to the lead.
     pub fn take_off(self: &Arc<Self>) -> Flight {
         let mut flights = self.flights.lock();

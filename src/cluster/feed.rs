@@ -25,6 +25,8 @@ const LINGER: Duration = Duration::from_secs(10);
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
 /// The lead has failed if its stream breaks this often in a row without getting anywhere.
 const BREAKS_MAX: u32 = 10;
+/// `lockstep.readings` is emptied after this many rows, and after the first, since older ones may be there.
+const READINGS_KEPT: usize = 20_000;
 
 /// What a feed and the rest of the proxy tell each other.
 #[derive(Default)]
@@ -84,6 +86,7 @@ pub async fn run(lead: Arc<Lead>, database: Arc<Database>) {
         unconfirmed: VecDeque::new(),
         pace: Pace::new(Instant::now()),
         sequences: Sequences::default(),
+        readings_left: 0,
     };
     let mut breaks = 0;
     loop {
@@ -128,7 +131,7 @@ pub async fn run(lead: Arc<Lead>, database: Arc<Database>) {
 
 struct Feed<'a> {
     lead: &'a Lead,
-    database: &'a Database,
+    database: &'a Arc<Database>,
     /// The end of the last commit that the journal has.
     journaled: Lsn,
     reached: Lsn,
@@ -138,6 +141,7 @@ struct Feed<'a> {
     unconfirmed: VecDeque<(Index, Lsn)>,
     pace: Pace,
     sequences: Sequences,
+    readings_left: usize,
 }
 
 impl Feed<'_> {
@@ -213,6 +217,10 @@ impl Feed<'_> {
     async fn commit(&mut self, commit: Commit) -> Result<(), Broken> {
         let commits = &self.lead.commits;
         let Commit { end, mut record, readings, spool, tokens, changes_schema } = commit;
+        self.readings_left = self.readings_left.checked_sub(readings.len()).unwrap_or_else(|| {
+            self.database.forget_readings();
+            READINGS_KEPT
+        });
         record.sequences = self.sequences.newest(readings);
         let is_new = end > self.journaled && !(spool.is_empty() && record.sequences.is_empty());
         let (xid, mut heavy) = (record.xid, false);

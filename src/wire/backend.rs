@@ -16,6 +16,7 @@ pub mod code {
     pub const SEQUENCE_EXHAUSTED: &str = "2200H";
     pub const INVALID_ARGUMENT: &str = "22023";
     pub const INTEGRITY_CLASS: &str = "23";
+    pub const DIVISION_BY_ZERO: &str = "22012";
     pub const NOT_NULL_VIOLATION: &str = "23502";
     pub const UNIQUE_VIOLATION: &str = "23505";
     pub const READ_ONLY: &str = "25006";

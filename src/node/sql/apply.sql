@@ -20,7 +20,8 @@ DECLARE
   affected bigint;
 BEGIN
   UPDATE pg_proc SET prosecdef = true, proowner = quote_ident(role)::regrole WHERE oid = wrapper RETURNING ctid INTO armed;
-  PERFORM set_config(key, value, true) FROM jsonb_each_text(settings);
+  -- Some are slow to set, even to the value that they have.
+  PERFORM set_config(key, value, true) FROM jsonb_each_text(settings) WHERE value IS DISTINCT FROM current_setting(key, true);
   affected := lockstep.run(statement, data);
   RESET ALL;
   EXECUTE 'CLOSE ALL';
@@ -300,8 +301,10 @@ BEGIN
   IF e.operation = 'truncate' THEN
     e.name := (SELECT string_agg(quote_ident(part), '.') FROM unnest(parse_ident(e.name)) part);
   END IF;
-  SELECT * INTO previous FROM lockstep.names WHERE name = coalesce(e.old_name, e.name) AND kind = e.kind
-   ORDER BY epoch DESC, lsn DESC, ordinal DESC LIMIT 1;
+  SELECT * INTO previous FROM (
+    SELECT * FROM lockstep.names WHERE hashtextextended(name, 0) = hashtextextended(coalesce(e.old_name, e.name), 0)
+     ORDER BY epoch DESC, lsn DESC, ordinal DESC OFFSET 0) newest_first
+   WHERE name = coalesce(e.old_name, e.name) AND kind = e.kind LIMIT 1;
   known := coalesce(previous.id, md5(concat(e.kind, ' ', coalesce(e.old_name, e.name)))::uuid);
   replaces := e.definition ~* '^create\s+or\s+replace' AND previous.operation <> 'remove';
   INSERT INTO lockstep.names VALUES (at_epoch, at_lsn, at_ordinal, e.operation, e.kind, e.name,

@@ -68,7 +68,9 @@ BEGIN
       source := coalesce(current_setting('lockstep.statement', true), '');
     END IF;
     -- The words of a migration's heading are not the statement's.
-    source := regexp_replace(source, '^(\s|;|--[^\n\r]*)+', '');
+    IF ascii(source) < ascii('A') THEN
+      source := regexp_replace(source, '^(\s|;|--[^\n\r]*)+', '');
+    END IF;
   ELSIF NOT starts_with(frames, 'SQL statement "') THEN
     bodies := ARRAY(SELECT DISTINCT prosrc FROM pg_proc JOIN pg_language l ON l.oid = prolang
                      WHERE lanname = 'sql' AND starts_with(frames, format('SQL function "%s" ', proname)) AND prosrc ~* split_part(tag, ' ', 1));
@@ -95,9 +97,11 @@ BEGIN
                OR 'pg_node_tree'::regtype IN (typbasetype, CASE relkind WHEN 'c' THEN t.oid END))) THEN
     CALL lockstep.refuse('a column of an internal type whose text PostgreSQL cannot read back', 'Cast it to text.');
   END IF;
-  IF source ~* '\m(always|replica)\M' AND NOT (SELECT rolsuper FROM pg_authid WHERE rolname = role) AND EXISTS (
-       SELECT FROM pg_trigger WHERE tgrelid = ANY (objects) AND tgdeferrable AND tgenabled IN ('A', 'R') AND lockstep.written(xmin, NULL)) THEN
-    CALL lockstep.refuse('a deferrable trigger that is enabled for replicas', 'Use plain ENABLE TRIGGER: its effects reach every node.');
+  IF source ~* '\m(always|replica)\M' THEN
+    IF NOT (SELECT rolsuper FROM pg_authid WHERE rolname = role) AND EXISTS (
+         SELECT FROM pg_trigger WHERE tgrelid = ANY (objects) AND tgdeferrable AND tgenabled IN ('A', 'R') AND lockstep.written(xmin, NULL)) THEN
+      CALL lockstep.refuse('a deferrable trigger that is enabled for replicas', 'Use plain ENABLE TRIGGER: its effects reach every node.');
+    END IF;
   END IF;
   IF source !~* $r$current_setting|'\s*(now|today|tomorrow|yesterday)\M$r$ THEN
     RETURN;
@@ -260,28 +264,46 @@ BEGIN
   PERFORM lockstep.reload(oid) FROM pg_class WHERE oid = ANY (reloads) AND relpersistence = 'p';
 END $$;
 
--- The application's own settings that a statement reads, itself or in functions that it names.
-CREATE FUNCTION lockstep.settings_read_by(source text) RETURNS text[] LANGUAGE sql BEGIN ATOMIC
-  WITH RECURSIVE texts (text) AS (
+-- A text, and the bodies of the users' functions that it names, directly or through others.
+CREATE FUNCTION lockstep.with_bodies(source text) RETURNS SETOF text LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN QUERY WITH RECURSIVE texts (text) AS (
     VALUES (source COLLATE "C")
     UNION SELECT coalesce(pg_get_function_sqlbody(oid), prosrc) FROM texts, regexp_matches(text, '(\w+)"?\s*\(', 'g') called, pg_proc
-           WHERE proname IN (called[1], lower(called[1])) AND oid >= 16384)
-  SELECT ARRAY(SELECT m[1] FROM texts, regexp_matches(text, $r$current_setting\s*\(\s*'(\w+\.[\w.]+)'$r$, 'gi') m
-                WHERE NOT EXISTS (SELECT FROM pg_settings WHERE name = lower(m[1])));
-END;
+           WHERE proname IN (called[1]::name, lower(called[1])::name) AND oid >= 16384)
+  TABLE texts;
+END $$;
+
+-- The application's own settings that a statement reads, itself or in functions that it names.
+CREATE FUNCTION lockstep.settings_read_by(source text) RETURNS text[] LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN ARRAY(SELECT m[1] FROM lockstep.with_bodies(source) text, regexp_matches(text, $r$current_setting\s*\(\s*'(\w+\.[\w.]+)'$r$, 'gi') m
+                WHERE pg_settings_get_flags(m[1]) IS NULL OR 'NO_SHOW_ALL' = ANY (pg_settings_get_flags(m[1])));
+END $$;
+
+-- The objects of the statement that has just ended, and the tables below them, but for temporary ones.
+CREATE FUNCTION lockstep.touched() RETURNS oid[] LANGUAGE plpgsql AS $$
+DECLARE
+  level oid[] := ARRAY(SELECT DISTINCT objid FROM pg_event_trigger_ddl_commands() WHERE objid IS NOT NULL);
+  objects oid[] := '{}';
+BEGIN
+  WHILE level <> '{}' LOOP
+    objects := objects || ARRAY(SELECT object FROM unnest(level) object WHERE (SELECT relpersistence FROM pg_class WHERE oid = object) IS DISTINCT FROM 't');
+    level := ARRAY(SELECT DISTINCT inhrelid FROM pg_inherits WHERE inhparent = ANY (level));
+  END LOOP;
+  RETURN objects;
+END $$;
 
 -- Does the work of every event trigger. It takes its arguments on trust, so it first checks that
 -- lockstep.on_ddl is its caller: no other statement can show as that frame and still parse.
 CREATE FUNCTION lockstep.record_ddl(event text, tag text, role name, search_path text, conforming text) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER
 SET search_path = pg_catalog, pg_temp SET lc_messages = 'C' SET standard_conforming_strings = on SET debug_print_plan = off SET jit = off
-SET plan_cache_mode = force_generic_plan SET enable_seqscan = off AS $$
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off AS $$
 DECLARE
-  callers CONSTANT text := '^PL/pgSQL function [^\n]*record_ddl[^\n]*\n'
-    'SQL statement "SELECT lockstep\.record_ddl\(tg_event, tg_tag, current_user, pg_catalog\.current_setting\(''search_path''\),\s+'
-    'pg_catalog\.current_setting\(''standard_conforming_strings''\)\) AS done"\nPL/pgSQL function [^\n]*on_ddl\(\)[^\n]*\n?';
-  applying boolean := current_setting('lockstep.applying', true) = 'on' AND current_setting('session_replication_role') = 'replica'
-    AND (SELECT rolsuper FROM pg_authid WHERE rolname = session_user);
+  caller CONSTANT text := E'SQL statement "SELECT lockstep.record_ddl(tg_event, tg_tag, current_user, pg_catalog.current_setting(''search_path''),\n'
+    '    pg_catalog.current_setting(''standard_conforming_strings'')) AS done"\nPL/pgSQL function ';
+  applying boolean := false;
   frames text;
   here text;
   source text;
@@ -289,18 +311,23 @@ DECLARE
   objects oid[];
 BEGIN
   GET DIAGNOSTICS frames = PG_CONTEXT;
-  source := substring(frames FROM callers);
-  IF source IS NULL THEN
+  frames := substr(frames, strpos(frames, E'\n') + 1);
+  here := split_part(substr(frames, length(caller) + 1), E'\n', 1);
+  IF NOT starts_with(frames, caller) OR strpos(here, 'on_ddl()') = 0 THEN
     RAISE insufficient_privilege USING MESSAGE = 'lockstep.record_ddl can only be called by its event triggers';
   END IF;
-  IF EXISTS (SELECT FROM lockstep.tamed) AND NOT (SELECT rolsuper FROM pg_authid WHERE rolname = role) THEN
+  frames := substr(frames, length(caller) + length(here) + 2);
+  IF current_setting('lockstep.applying', true) = 'on' AND current_setting('session_replication_role') = 'replica' THEN
+    applying := (SELECT rolsuper FROM pg_authid WHERE rolname = session_user);
+  END IF;
+IF EXISTS (SELECT FROM lockstep.tamed) AND NOT (SELECT rolsuper FROM pg_authid WHERE rolname = role) THEN
     RAISE insufficient_privilege USING MESSAGE = 'only a superuser can run DDL while a dump is restored';
   END IF;
   -- DROP INDEX CONCURRENTLY fails if anything was written before it.
-  IF event = 'ddl_command_start' AND tag = 'DROP INDEX' OR tag = 'REINDEX' OR current_setting('transaction_read_only')::boolean THEN
+  IF event = 'ddl_command_start' AND (tag = 'DROP INDEX' OR applying AND tag NOT LIKE '% EXTENSION')
+     OR tag = 'REINDEX' OR current_setting('transaction_read_only')::boolean THEN
     RETURN;
   END IF;
-  frames := substr(frames, length(source) + 1);
   here := md5(frames);
 
   -- A follower runs an extension's script itself, so the statements in it are not noted.
@@ -314,7 +341,7 @@ BEGIN
     INSERT INTO lockstep.scratch (scope, kind) VALUES (here, 'extension');
   END IF;
 
-  IF event = 'ddl_command_start' AND applying IS NOT TRUE THEN
+  IF event = 'ddl_command_start' AND NOT applying THEN
     PERFORM lockstep.record_untraced(false);
     IF tag = 'DROP EXTENSION' AND lockstep.source(frames, tag) ~* '\mplpgsql\M' THEN
       CALL lockstep.refuse('DROP EXTENSION plpgsql', 'Its own functions need that language.');
@@ -323,7 +350,7 @@ BEGIN
       PERFORM lockstep.note('script', to_json(format('SELECT setval(%L, %s)', oid::regclass, pg_sequence_last_value(oid))))
          FROM pg_class WHERE oid = ANY (ARRAY(SELECT relation FROM pg_lock_status() WHERE pid = pg_backend_pid() AND mode = 'RowExclusiveLock'))
           AND CASE WHEN relkind = 'S' AND relpersistence <> 't' THEN pg_sequence_last_value(oid) IS NOT NULL END;
-    ELSIF tag LIKE 'ALTER %' THEN
+    ELSIF tag LIKE 'ALTER %' AND lockstep.source(frames, tag) ILIKE '%schema%' THEN
       source := (regexp_match(lockstep.source(frames, tag), '\s((?:"[^"]+"|[\w$.])+)\s+set\s+schema\s', 'i'))[1];
       IF source IS NOT NULL THEN
         INSERT INTO lockstep.scratch (scope, kind, value) VALUES (here, 'name', to_jsonb(lockstep.resolve(source, search_path, role)));
@@ -341,12 +368,8 @@ BEGIN
   ELSIF event = 'ddl_command_end' THEN
     WITH taken AS (DELETE FROM lockstep.scratch WHERE xid = pg_current_xact_id() AND scope = here RETURNING jsonb_build_object(kind, value) item)
       SELECT coalesce(jsonb_agg(item), '[]') INTO told FROM taken;
-    objects := ARRAY(
-      WITH RECURSIVE touched (oid) AS (
-        SELECT objid FROM pg_event_trigger_ddl_commands() WHERE objid IS NOT NULL
-        UNION SELECT child FROM touched, LATERAL (SELECT inhrelid FROM pg_inherits WHERE inhparent = touched.oid OFFSET 0) below (child))
-      SELECT oid FROM touched WHERE NOT EXISTS (SELECT FROM pg_class WHERE oid = touched.oid AND relpersistence = 't'));
-    source := lockstep.source(frames, tag);
+    objects := lockstep.touched();
+source := lockstep.source(frames, tag);
     IF source ~* '\mreplica\s+identity\M' THEN
       DELETE FROM lockstep.keyless WHERE relation IN (SELECT objid FROM pg_event_trigger_ddl_commands());
     END IF;
@@ -368,9 +391,12 @@ BEGIN
         FROM unnest('{DateStyle, IntervalStyle, TimeZone, timezone_abbreviations, extra_float_digits, bytea_output, lc_monetary, lc_numeric,
                lc_time, array_nulls, xmloption, transform_null_equals, backslash_quote, default_tablespace, default_table_access_method,
                default_text_search_config, allow_system_table_mods}'::text[]
-             || CASE WHEN tag IN ('ALTER TABLE', 'ALTER DOMAIN') THEN lockstep.settings_read_by(source) END) name)), objects, told);
+             || CASE WHEN tag IN ('ALTER TABLE', 'ALTER DOMAIN') AND strpos(source, '(') > 0 THEN lockstep.settings_read_by(source) END) name)), objects, told);
     -- A follower repeats whatever else the statement did, but the marks must move too.
-    PERFORM lockstep.record_states(array_agg(kind), false) FROM lockstep.kinds WHERE catalog IN (SELECT unnest(lockstep.newly_written())) HAVING count(*) > 0;
+    objects := lockstep.newly_written();
+    IF NOT objects <@ '{pg_class, pg_shdepend}'::regclass[]::oid[] THEN
+      PERFORM lockstep.record_states(ARRAY(SELECT kind FROM lockstep.kinds WHERE catalog = ANY (objects)), false);
+    END IF;
   END IF;
 END $$;
 

@@ -15,11 +15,12 @@ BEGIN
   GRANT EXECUTE ON ROUTINE lockstep.ticket, lockstep.record_ddl, lockstep.on_ddl, lockstep.fail, lockstep.refuse TO PUBLIC;
 
   -- Values are turned into text one way, whatever the client's session has set.
+  -- Catalogs are read by their indexes alone, so that the cost does not grow with the number of tables.
   FOR item IN SELECT unnest('{record_transaction, record_untraced, record_statement}'::text[]) name LOOP
     EXECUTE format($q$ALTER FUNCTION lockstep.%I SET search_path = pg_catalog, pg_temp SET DateStyle = ISO SET IntervalStyle = postgres
       SET TimeZone = UTC SET extra_float_digits = 3 SET bytea_output = hex SET lc_monetary = 'C' SET standard_conforming_strings = on
       SET quote_all_identifiers = off SET debug_print_plan = off SET jit = off
-      SET plan_cache_mode = force_generic_plan SET enable_seqscan = off$q$, item.name);
+      SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off$q$, item.name);
   END LOOP;
 
   -- Row security with no policy also keeps out pg_read_all_data and pg_write_all_data.

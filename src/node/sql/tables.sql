@@ -61,7 +61,8 @@ CREATE TABLE lockstep.names (
   settings jsonb NOT NULL,
   PRIMARY KEY (epoch, lsn, ordinal)
 );
-CREATE INDEX ON lockstep.names USING hash (name);
+-- A name can be longer than an index entry.
+CREATE INDEX ON lockstep.names (hashtextextended(name, 0), epoch, lsn, ordinal);
 
 -- The way into the stream for all that is not a row. A note is inserted and deleted at once, so it
 -- commits, rolls back and keeps its order exactly as rows do, and only a superuser can write one.
@@ -70,6 +71,18 @@ CREATE TABLE lockstep.notes (
   body text NOT NULL,
   CHECK (has_table_privilege('pg_authid'::regclass, 'TRUNCATE'))
 );
+
+-- Sequences as tickets found them. Many transactions write one, so it has no index and nothing
+-- deletes from it: the rows are for the stream alone, and the proxy truncates it now and then.
+CREATE TABLE lockstep.readings (
+  stamp pg_lsn,
+  sequence oid,
+  name text,
+  value bigint,
+  called boolean,
+  rising boolean,
+  CHECK (has_table_privilege('pg_authid'::regclass, 'TRUNCATE'))
+) WITH (autovacuum_enabled = false);
 
 -- What one event trigger tells a later one about the same statement.
 CREATE UNLOGGED TABLE lockstep.scratch (

@@ -28,15 +28,18 @@ BEGIN
     END IF;
 END $$;
 
--- The stamp is read before the values, so of two notes the one with the later stamp covers both.
-CREATE FUNCTION lockstep.record_sequences(sequences oid[]) RETURNS void LANGUAGE plpgsql AS $$
+-- Says false if the transaction may not write. The stamp is read before the values, so of two
+-- readings the one with the later stamp covers both.
+CREATE FUNCTION lockstep.record_sequences(sequences oid[]) RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
   stamp pg_lsn := pg_current_wal_insert_lsn();
-  states json[];
-  sequence oid;
+  sequence regclass;
   value bigint;
   called boolean;
 BEGIN
+  IF current_setting('transaction_read_only') = 'on' THEN
+    RETURN false;
+  END IF;
   FOREACH sequence IN ARRAY sequences LOOP
     CONTINUE WHEN pg_relation_filenode(sequence) IS NULL;
     value := pg_sequence_last_value(sequence);
@@ -44,12 +47,15 @@ BEGIN
     IF NOT called THEN
       SELECT * FROM lockstep.sequence_state(sequence) INTO value, called;
     END IF;
-    states := states || json_build_array(
-      sequence::bigint, sequence::regclass, value, called, (pg_sequence_parameters(sequence)).increment > 0);
+    INSERT INTO lockstep.readings VALUES (stamp, sequence, sequence, value, called, (pg_sequence_parameters(sequence)).increment > 0);
   END LOOP;
-  IF states IS NOT NULL THEN
-    PERFORM lockstep.note('sequences', json_build_object('stamp', stamp, 'states', states));
-  END IF;
+  RETURN true;
+END $$;
+
+-- Tickets wait behind this, so it gives up soon.
+CREATE FUNCTION lockstep.forget_readings() RETURNS void LANGUAGE plpgsql SET lock_timeout = '20ms' AS $$
+BEGIN
+  TRUNCATE lockstep.readings;
 END $$;
 
 CREATE FUNCTION lockstep.record_large_objects(horizon xid8, with_pages boolean) RETURNS void LANGUAGE plpgsql AS $$
@@ -113,7 +119,7 @@ DECLARE relation regclass;
 BEGIN
   FOR relation IN
     SELECT oid FROM pg_class WHERE oid = ANY (relations) AND relkind = 'r' AND relpersistence = 'p' AND lockstep.writes(oid) > 0
-       AND EXISTS (SELECT FROM unnest(lockstep.type_parts(pg_class.oid)) part WHERE (SELECT typtype FROM pg_type WHERE oid = part) = 'c')
+       AND (SELECT bool_or((SELECT typtype FROM pg_type WHERE oid = part) = 'c') FROM unnest(lockstep.type_parts(pg_class.oid)) part)
        AND (pg_stat_get_xact_tuples_updated('pg_attribute'::regclass) > 0 OR pg_relation_size(oid) <= 32768)
   LOOP
     BEGIN
@@ -155,11 +161,8 @@ BEGIN
   IF scope <> 'p' THEN
     unsettled := lockstep.record_transaction(scope = 'd');
   ELSIF sequences IS NOT NULL THEN
-    unsettled := current_setting('transaction_read_only')::boolean;
-    IF NOT unsettled THEN
-      PERFORM lockstep.record_sequences(sequences);
-    END IF;
-  END IF;
+    unsettled := NOT lockstep.record_sequences(sequences);
+END IF;
   transaction := pg_current_xact_id_if_assigned();
   IF transaction IS NULL THEN
     RETURN unsettled::int;

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use bytes::{Bytes, BytesMut};
 
 use super::prepared::Prepared;
+use super::ticket::TICKET_NAME;
 use super::{Awaited, Flow, Relay};
 use crate::sql::effects::Flags;
 use crate::sql::statement::{Kind, Statement};
@@ -64,6 +65,27 @@ impl Relay {
         false
     }
 
+    /// Whether a statement of the proxy's own can stay under this name. The session must have no use
+    /// for the name, and must run no code that could put another statement there unseen.
+    pub(super) fn may_keep(&self, name: &[u8]) -> bool {
+        self.version() != 0
+            && !self.is_blind()
+            && !self.work.effects.flags.contains(Flags::SEES_STATEMENTS)
+            && self.memory.statement(name).is_none()
+            && !self.memory.is_aligned(name)
+    }
+
+    /// Gives the backend that statement, unless it got it in this version of the catalog.
+    pub(super) fn keep(&mut self, name: &'static [u8], parse: &Bytes, out: &mut BytesMut) {
+        let is_there =
+            |(source, made_in): &(Bytes, u64)| source.as_ptr() == parse.as_ptr() && *made_in == self.version();
+        if !self.memory.held.statements.get(name).is_some_and(is_there) {
+            self.close(name.into(), out);
+            out.extend_from_slice(parse);
+            self.expect(Awaited::Supply(name.into(), Some(parse.clone())));
+        }
+    }
+
     /// Sees to it that the backend has some statement under this name exactly if the session has.
     pub(super) fn occupy(&mut self, name: &[u8], out: &mut BytesMut) {
         let (is_wanted, is_held) =
@@ -84,7 +106,10 @@ impl Relay {
     pub(super) fn supply_for(&mut self, statement: &Statement, out: &mut BytesMut) {
         match &statement.kind {
             Kind::Execute(name) => _ = self.supply(name, false, out),
-            Kind::Prepare(name) | Kind::Deallocate(Some(name)) => self.occupy(name, out),
+            // SQL can spell the ticket's name in ways that are not read here.
+            Kind::Prepare(name) | Kind::Deallocate(Some(name)) => {
+                [name, TICKET_NAME.as_bytes()].into_iter().for_each(|name| self.occupy(name, out))
+            }
             Kind::Deallocate(None) | Kind::DiscardAll => self.memory.align_all(),
             _ => {}
         }

@@ -1,6 +1,8 @@
 //! Keeps account of what a transaction may have done, and writes the ticket that fits it.
 
-use bytes::BytesMut;
+use std::sync::LazyLock;
+
+use bytes::{Bytes, BytesMut};
 
 use super::{Awaited, Own, Relay};
 use crate::cluster::Token;
@@ -11,6 +13,8 @@ use crate::wire::frontend;
 
 /// The name of the proxy's own statement and portal, which leaves the client's unnamed ones alone.
 const OWN_NAME: &str = "lockstep own";
+/// The ticket's statement stays prepared under this name, for as long as nothing can have replaced it.
+pub const TICKET_NAME: &str = "lockstep ticket";
 const TICKET: &str = "SELECT lockstep.ticket($1, $2, $3, $4)";
 const CATALOG_EDIT: Refusal =
     Refusal { what: "a direct change to a system catalog", hint: "Use DDL, or run it on each node directly." };
@@ -131,9 +135,18 @@ impl Relay {
 
     /// Before a Sync it is a statement: a FunctionCall would end the transaction itself.
     pub(super) fn run_ticket(&mut self, out: &mut BytesMut) {
-        if let Some((token, arguments)) = self.ticket() {
-            self.run_own_with(TICKET, arguments, Own::Ticket(token), out);
+        let Some((token, arguments)) = self.ticket() else { return };
+        if !self.may_keep(TICKET_NAME.as_bytes()) {
+            return self.run_own_with(TICKET, arguments, Own::Ticket(token), out);
         }
+        static PARSE: LazyLock<Bytes> = LazyLock::new(|| {
+            let mut frame = BytesMut::new();
+            frontend::parse(&mut frame, TICKET_NAME, TICKET);
+            frame.freeze()
+        });
+        self.keep(TICKET_NAME.as_bytes(), &PARSE, out);
+        frontend::run(out, OWN_NAME, TICKET_NAME, arguments);
+        [Own::Step, Own::Ticket(token)].into_iter().for_each(|own| self.expect(Awaited::Own(own)));
     }
 
     pub(super) fn ticket_statement(&mut self) -> Option<(Vec<u8>, Own)> {
