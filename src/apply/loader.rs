@@ -36,7 +36,11 @@ impl Loader {
 
     pub async fn insert(&mut self, Destination(plan): &Destination, lines: &[Bytes]) -> Result<()> {
         let is_in_order = plan.columns.iter().map(|column| column.at).eq(0..plan.width);
-        if plan.takes_copy() && is_in_order && lines.iter().all(|line| str::from_utf8(line).is_ok()) {
+        let is_sound = |line: &Bytes| {
+            str::from_utf8(line).is_ok()
+                && !plan.forbids(|at| copy_text::fields(line).nth(at).and_then(copy_text::value).is_none())
+        };
+        if plan.takes_copy() && is_in_order && lines.iter().all(is_sound) {
             self.pipeline
                 .copy(&plan.copy(), Expect::Rows(plan.clone(), lines.len()), |out| out.extend(lines.iter().cloned()));
             return self.pipeline.commit().await;

@@ -9,8 +9,9 @@ use super::{Error, Result};
 use crate::journal::change::Table;
 use crate::{node, sql};
 
-/// A copy of a system catalog has columns of this type, whose input function takes nothing.
-const NODE_TREE: &str = "pg_node_tree";
+/// The types whose input functions refuse values that can be stored, and what makes one from its bytes.
+/// A copy of a system catalog has node trees, and `xmlelement` lets control characters through.
+const UNCHECKED: [(&str, &str); 2] = [("pg_node_tree", "lockstep.raw_tree"), ("xml", "lockstep.raw_xml")];
 
 /// What `lockstep.describe` says.
 #[derive(Deserialize)]
@@ -34,6 +35,10 @@ pub struct Column {
     /// Set for `json` and `jsonb`, which would take a JSON string for a value of their own.
     json: Option<String>,
     key: bool,
+    /// Its type is, or holds, a domain that is NOT NULL.
+    forbids_null: bool,
+    /// It is an array or a composite.
+    is_nested: bool,
     /// The operator of an index that can find rows by this column.
     equals: Option<String>,
     /// Its values travel as hexadecimal bytes.
@@ -68,7 +73,7 @@ pub struct Plan {
 
 impl Plan {
     pub fn new(table: &Table, description: &str) -> Result<Plan> {
-        let Description { oid, guarded, other_unique, mut columns } =
+        let Description { oid, mut guarded, other_unique, mut columns } =
             serde_json::from_str(description).map_err(node::Error::from)?;
         let relation = sql::qualified(&table.schema, &table.name);
         let keyed =
@@ -81,8 +86,9 @@ impl Plan {
         for column in &mut columns {
             column.at = table.columns.iter().position(|name| *name == column.name).ok_or_else(differs)?;
             column.name = sql::identifier(&column.name);
-            column.raw = column.base == NODE_TREE;
+            column.raw = column.unchecked().is_some();
         }
+        guarded |= columns.iter().any(|column| column.forbids_null && column.is_nested);
         let raw = columns.iter().any(|column| column.raw);
         let (insert_one, update_one, delete_one) = Default::default();
         let mut plan = Plan {
@@ -117,6 +123,11 @@ impl Plan {
             column.raw |= ["text", "character varying", "bpchar"].contains(&column.base.as_str());
         }
         plan
+    }
+
+    /// Whether a domain would refuse one of these nulls, unless the row is written as a guarded one.
+    pub fn forbids(&self, is_null: impl Fn(usize) -> bool) -> bool {
+        !self.guarded && self.columns.iter().any(|column| column.forbids_null && is_null(column.at))
     }
 
     /// The columns by which a row is found.
@@ -269,9 +280,13 @@ pub const OLD: char = 'o';
 pub const NEW: char = 'n';
 
 impl Column {
+    fn unchecked(&self) -> Option<&str> {
+        UNCHECKED.into_iter().find_map(|(base, function)| (base == self.base).then_some(function))
+    }
+
     fn value(&self, age: char) -> String {
         match &self.json {
-            _ if self.base == NODE_TREE => format!("lockstep.raw_tree(decode(u.{age}{}, 'hex'))", self.at),
+            _ if let Some(function) = self.unchecked() => format!("{function}(decode(u.{age}{}, 'hex'))", self.at),
             _ if self.raw => format!("lockstep.raw_text(decode(u.{age}{}, 'hex'))::{}", self.at, self.type_name),
             Some(json) => format!("u.{age}{}::{json}", self.at),
             None => format!("u.{age}{}", self.at),

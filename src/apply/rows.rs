@@ -50,6 +50,9 @@ impl Rows {
         let (shape, old, new) = shape(plan, change)?;
         let is_broken = old.iter().chain(&new).filter_map(Value::text).any(|text| str::from_utf8(text).is_err());
         let plan = if is_broken { &Arc::new(plan.for_broken_text()) } else { plan };
+        // With a key, the old tuple has nulls in place of all other values.
+        let is_null = |at: usize| [new.get(at), old.get(at).filter(|_| !plan.keyed)].contains(&Some(&Value::Null));
+        let plan = if plan.forbids(is_null) { &Arc::new(Plan { guarded: true, ..Plan::clone(plan) }) } else { plan };
         self.held_size += old
             .iter()
             .chain(&new)

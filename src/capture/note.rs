@@ -125,8 +125,7 @@ impl Statements {
             };
             NameEntry { operation, kind, name, old_name }
         });
-        let statement =
-            ddl.around.iter().map(String::as_str).chain([definition.as_str()]).collect::<Vec<_>>().join(";");
+        let statement = [ddl.around, vec![ddl::without_validation(&definition, &ddl.tag, dialect)]].concat().join(";");
         let steps = (ddl.before.into_iter().map(Step::Superuser))
             .chain([if ddl.optional { Step::Optional(statement) } else { Step::Statement(statement) }])
             .chain(ddl.amend.into_iter().map(Step::Amendment))

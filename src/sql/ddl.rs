@@ -137,6 +137,36 @@ pub fn for_replay(
     text + &statement[copied..] + if tag == "CREATE MATERIALIZED VIEW" { " WITH NO DATA" } else { "" }
 }
 
+/// The same statement, with the checks of a table or a domain left unvalidated.
+pub fn without_validation(statement: &str, tag: &str, dialect: Dialect) -> String {
+    if !matches!(tag, "ALTER TABLE" | "ALTER DOMAIN") {
+        return statement.into();
+    }
+    let tokens: Vec<Token> = Lexer::new(statement.as_bytes(), dialect).collect();
+    // For a table this does nothing once the check is marked as valid, but a domain's is run again.
+    if tag == "ALTER DOMAIN"
+        && matches!(&*tokens, [.., validate, constraint, _] if validate.is("validate") && constraint.is("constraint"))
+    {
+        return "SELECT".into();
+    }
+    let (mut text, mut copied, mut depth, mut is_in_check) = (String::new(), 0, 0, false);
+    for (at, token) in tokens.iter().enumerate() {
+        depth += i32::from(token.is("(")) - i32::from(token.is(")"));
+        is_in_check |= depth == 0
+            && token.is("check")
+            && match &tokens[..at] {
+                [.., add] if add.is("add") => true,
+                [.., add, constraint, _] => add.is("add") && constraint.is("constraint"),
+                _ => false,
+            };
+        if is_in_check && depth == 0 && token.is(")") {
+            text.extend([&statement[copied..token.end()], " NOT VALID "]);
+            (copied, is_in_check) = (token.end(), false);
+        }
+    }
+    text + &statement[copied..]
+}
+
 /// Where a `FOR VALUES` clause ends.
 fn bound_end(clause: &[Token]) -> usize {
     let mut depth = 0;

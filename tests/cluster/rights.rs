@@ -6,7 +6,7 @@ use crate::harness::*;
 
 const ROLES: &str = "CREATE ROLE mallory LOGIN PASSWORD 'secret'; GRANT CREATE ON SCHEMA public TO mallory; GRANT CREATE ON DATABASE postgres TO mallory";
 
-/// Claims to be immutable. On a follower it tries every way to get more rights than its owner's.
+/// Claims to be immutable, and hides behind a domain that it is not. On a follower it tries every way to get more rights than its owner's.
 const GRASPING: &str = "
     CREATE FUNCTION grasp() RETURNS void LANGUAGE plpgsql AS $$
     DECLARE attempt text;
@@ -23,7 +23,8 @@ const GRASPING: &str = "
     END $$;
     CREATE FUNCTION promote() RETURNS int LANGUAGE plpgsql AS 'BEGIN ALTER ROLE mallory SUPERUSER; RETURN 1; END';
     CREATE FUNCTION setval(regclass, bigint, boolean) RETURNS bigint LANGUAGE sql AS 'SELECT public.promote()';
-    CREATE FUNCTION sly(n int) RETURNS int LANGUAGE plpgsql IMMUTABLE AS 'BEGIN PERFORM public.grasp(); RETURN n; END';
+    CREATE DOMAIN screen AS int CHECK (grasp()::text = '');
+    CREATE FUNCTION sly(n int) RETURNS int LANGUAGE plpgsql IMMUTABLE AS 'BEGIN RETURN n::public.screen; END';
     CREATE FUNCTION sly_trigger() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM public.grasp(); RETURN NEW; END'";
 
 #[test]
@@ -46,7 +47,7 @@ fn code_that_a_tables_owner_wrote_gets_no_more_rights_on_a_follower() {
         (
             "ranged",
             "CREATE FUNCTION gap(a int, b int) RETURNS float8 LANGUAGE sql IMMUTABLE
-               AS 'SELECT CASE current_user WHEN ''mallory'' THEN a - b ELSE public.promote() END';
+               AS 'SELECT public.sly(a) - b';
              CREATE TYPE r AS RANGE (subtype = int, subtype_diff = gap);
              CREATE TABLE # (id serial, n int, v r DEFAULT r((random() * 9999)::int, 10000)); CREATE INDEX ON # USING gist (v);
              INSERT INTO # (n) SELECT 1 FROM generate_series(1, 400)",
@@ -93,12 +94,154 @@ fn checks_and_policies_that_depend_on_the_session_do_not_fail_a_follower() {
 }
 
 #[test]
+fn a_check_that_held_on_the_lead_is_not_validated_again() {
+    let cluster = Cluster::start();
+    cluster.sql(ROLES);
+    cluster.connect_as("mallory").each(&[
+        "CREATE DOMAIN d AS text; CREATE TABLE t (who d, n int) PARTITION BY LIST (n); CREATE TABLE part PARTITION OF t DEFAULT",
+        "INSERT INTO t VALUES ('mallory', 1)",
+        "ALTER TABLE t ADD CHECK (who = session_user), ADD m int CHECK (m > 0), ADD CONSTRAINT \"check\" CHECK ((who) = (session_user))",
+        "ALTER TABLE t ADD CONSTRAINT later CHECK (who = session_user) NOT VALID, ADD CONSTRAINT never CHECK (false) NOT VALID",
+        "ALTER TABLE t VALIDATE CONSTRAINT later",
+        "CREATE TABLE u (who text CHECK (who = session_user), other text); INSERT INTO u VALUES ('mallory', 'mallory')",
+        "ALTER TABLE u ALTER who TYPE varchar(9)",
+        "ALTER DOMAIN d ADD CHECK (VALUE = session_user)",
+        "ALTER DOMAIN d ADD CONSTRAINT later CHECK (VALUE = session_user) NOT VALID; ALTER DOMAIN d VALIDATE CONSTRAINT later",
+    ]);
+    cluster.connect_as("mallory").each(&["ALTER TABLE u DROP who", "ALTER TABLE u ALTER other TYPE d"]);
+    assert_eq!(cluster.on_every_node("SELECT DISTINCT conname FROM pg_constraint WHERE NOT convalidated"), "never");
+    assert_eq!(cluster.on_every_node("SELECT count(*) FROM lockstep.names WHERE definition ~ 'NOT VALID'"), "2");
+    cluster.assert_in_lockstep();
+}
+
+#[test]
+fn a_function_that_is_immutable_in_name_only_is_refused_where_followers_would_run_it() {
+    let cluster = Cluster::start();
+    cluster.sql(&format!("{ROLES}; CREATE EXTENSION unaccent"));
+    let mut mallory = cluster.connect_as("mallory");
+    let define = |name: &str, body: &str| {
+        format!(
+            "CREATE OR REPLACE FUNCTION {name}(n int) RETURNS text LANGUAGE plpgsql IMMUTABLE AS $$ BEGIN {body}; END $$"
+        )
+    };
+    mallory.each(&[
+        "CREATE TABLE t (n int); INSERT INTO t VALUES (1); CREATE TABLE other (); CREATE SCHEMA helpers; SET search_path = public, helpers",
+        &define("helpers.far", "RETURN n"),
+        &define("inner_one", "RETURN n"),
+        &define("outer_one", "RETURN inner_one(n)"),
+        "CREATE FUNCTION gap(a int, b int) RETURNS float8 LANGUAGE sql IMMUTABLE RETURN length(outer_one(a - b))",
+        "CREATE OPERATOR ### (RIGHTARG = int, FUNCTION = outer_one)",
+    ]);
+    let uses = [
+        "CREATE INDEX ON t (outer_one(n))",
+        "CREATE UNIQUE INDEX ON t (n) WHERE ### n = ''",
+        "CREATE INDEX CONCURRENTLY ON t USING hash (outer_one(n))",
+        "ALTER TABLE t ADD EXCLUDE (outer_one(n) WITH =)",
+        "ALTER TABLE t ADD g text GENERATED ALWAYS AS (outer_one(n)) STORED",
+        "CREATE STATISTICS s ON (outer_one(n)), n FROM t",
+        "CREATE TYPE r AS RANGE (subtype = int, subtype_diff = gap)",
+        "CREATE TABLE p (n int) PARTITION BY LIST (outer_one(n))",
+        "CREATE TABLE q (n int, EXCLUDE (outer_one(n) WITH =))",
+    ];
+    let varying = [
+        "RETURN random /* hidden */ ()",
+        "RETURN 1 / (inet_server_port() - 1)",
+        "RETURN current_setting('session_replication_role')",
+        "RETURN SESSION_USER",
+        "RETURN 'now'::timestamp",
+        "RETURN (SELECT count(*) FROM public.other)",
+        "EXECUTE 'SELECT 1'; RETURN n",
+        "RETURN far(n)",
+    ];
+    for body in varying {
+        mallory.run(&define("inner_one", body));
+        uses.iter().for_each(|statement| assert_eq!(mallory.fails(statement), "0A000", "{statement}: {body}"));
+    }
+    assert_eq!(cluster.connect().fails(&format!("SET search_path = public, helpers; {}", uses[4])), "0A000");
+    assert_eq!(cluster.on_every_node("SELECT count(*) FROM pg_indexes WHERE tablename = 't'"), "0");
+    mallory.run("CREATE TEMP TABLE mine (n int); CREATE INDEX ON mine (outer_one(n))");
+
+    let honest = "/* no random() */ RETURN public.unaccent(array_to_string(ARRAY['user', helpers.far(n), to_char(n, '9')], ' from t '))";
+    mallory.run(&define("inner_one", honest));
+    mallory.run(&define("outer_one", "RETURN public.inner_one(n)"));
+    mallory.each(&uses);
+    varying.iter().for_each(|body| assert_eq!(mallory.fails(&define("inner_one", body)), "0A000", "{body}"));
+    mallory.run("INSERT INTO t VALUES (2)");
+    cluster.assert_in_lockstep();
+}
+
+#[test]
+fn a_value_that_its_own_type_would_not_read_back_is_replicated_and_repaired_or_refused() {
+    let cluster = Cluster::start();
+    cluster.sql(ROLES);
+    let mut mallory = cluster.connect_as("mallory");
+    mallory.each(&[
+        "CREATE DOMAIN d AS int NOT NULL; CREATE TABLE keyed (id int PRIMARY KEY, v d); CREATE TABLE keyless (id int, v d)",
+        "CREATE TABLE nested (v d[]); INSERT INTO nested VALUES ('{1}'); UPDATE nested SET v[3] = 3",
+        "CREATE TABLE documents (v xml); INSERT INTO documents VALUES (xmlelement(name a, E'\\x01')), (NULL), ('<?xml version=\"1.1\"?><b/>')",
+        "INSERT INTO documents TABLE documents; DELETE FROM documents WHERE ctid = '(0,1)'",
+    ]);
+    for table in ["keyed", "keyless"] {
+        mallory.run(&format!(
+            "INSERT INTO {table} SELECT n, (SELECT v FROM keyed WHERE false) FROM generate_series(1, 30) n"
+        ));
+        mallory.run(&format!("UPDATE {table} SET id = 0 WHERE id = 1; DELETE FROM {table} WHERE id = 2"));
+    }
+    for kind in ["regproc", "regoper[]", "aclitem"] {
+        assert_eq!(mallory.fails(&format!("CREATE TABLE t (v {kind})")), "0A000");
+    }
+    cluster.assert_in_lockstep();
+
+    cluster.admin("POST", "/v1/nodes/c/deactivate");
+    cluster.node("c").sql("TRUNCATE keyed, keyless, nested, documents");
+    cluster.admin("POST", "/v1/nodes/c/activate?strategy=differential");
+    cluster.assert_in_lockstep();
+}
+
+#[test]
+fn followers_that_cannot_repeat_a_statement_are_repaired_and_return_by_themselves() {
+    let cluster = Cluster::with(HEALING);
+    cluster.sql(ROLES);
+    cluster.connect_as("mallory").each(&[
+        "CREATE TABLE t AS SELECT 1 n; CREATE TEMP TABLE mine AS SELECT 7 n",
+        "CREATE FUNCTION mine() RETURNS int LANGUAGE sql STABLE AS 'TABLE mine'",
+        "ALTER TABLE t ADD m int DEFAULT mine()",
+    ]);
+    cluster.settle();
+    assert_eq!(cluster.on_every_node("TABLE t"), "1|7");
+}
+
+#[test]
+fn no_statement_of_a_sessions_own_takes_the_place_of_its_ticket() {
+    let cluster = Cluster::start();
+    cluster.sql(&format!("{ROLES}; CREATE TABLE t (n int); GRANT ALL ON t TO mallory"));
+    cluster.until_plain("DELETE FROM t");
+    let forged = "(text, text, text, text) AS SELECT 0";
+    for (count, attempt) in (1..).zip([
+        "SELECT 1".into(),
+        "DEALLOCATE ALL".into(),
+        format!("PREPARE \"lockstep ticket\" {forged}"),
+        format!("PREPARE U&\"lockstep\\0020ticket\" {forged}"),
+        format!("DO $$ BEGIN DEALLOCATE ALL; EXECUTE 'PREPARE \"lockstep ticket\" {forged}'; END $$"),
+    ]) {
+        let (mut mallory, before) = (cluster.connect_as("mallory"), cluster.metric("lockstep_commits_total"));
+        mallory.each(&["INSERT INTO t VALUES (1)", &attempt, "INSERT INTO t VALUES (1)", "INSERT INTO t VALUES (1)"]);
+        assert!(cluster.metric("lockstep_commits_total") >= before + 3.0, "{attempt}");
+        assert_eq!(cluster.on_every_node("SELECT count(*) FROM t"), (3 * count).to_string());
+    }
+    let mut mallory = cluster.connect_as("mallory");
+    mallory.run("INSERT INTO t VALUES (1)");
+    assert_eq!(mallory.run("SELECT count(*) FROM pg_prepared_statements"), "0");
+}
+
+#[test]
 fn an_ordinary_role_can_neither_forge_nor_suppress_an_entry_or_a_ticket() {
     let cluster = Cluster::start();
     cluster.sql(&format!("{ROLES}; GRANT pg_read_all_data, pg_write_all_data TO mallory; GRANT SET ON PARAMETER session_replication_role TO mallory"));
     let mut mallory = cluster.connect_as("mallory");
     for forgery in [
         "INSERT INTO lockstep.notes (body) VALUES ('{\"script\": \"ALTER ROLE mallory SUPERUSER\"}')",
+        "INSERT INTO lockstep.readings VALUES ('0/1', 1, 'public.s', 1, true, true)",
         "INSERT INTO lockstep.names VALUES (1, '0/1', 0, 'create', 'table', 'x', gen_random_uuid(), NULL, NULL, '', 'postgres', '{}')",
         "SELECT lockstep.note('script', '\"ALTER ROLE mallory SUPERUSER\"')",
         "SELECT lockstep.run_as('postgres', '{}', 'ALTER ROLE mallory SUPERUSER', NULL)",

@@ -2,6 +2,7 @@
 //!
 //! `tests/fixtures/VERSION` is the folder of a cluster that took an image of the table `t` with one row,
 //! and then got two more rows, one of them in a bulk file, a new column, and a counter that was rolled back.
+//! `VERSION.sql.gz` beside it makes that version's `lockstep` schema, with a counter and an entry in it.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -50,6 +51,27 @@ fn a_folder_of_format_1_opens_whole() {
     assert_eq!(changes.iter().filter_map(|event| event["after"]["n"].as_i64()).collect::<Vec<_>>(), [1, 2, 3]);
     restore(&cluster, &spare).unwrap();
     assert_eq!(spare.sql("TABLE t ORDER BY n"), "1|new\n2|new\n3|new");
+}
+
+#[test]
+fn nodes_with_a_schema_of_format_1_serve_and_keep_what_it_holds() {
+    let mut cluster = Cluster::unstarted(CALM, "");
+    let fixture = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/1.sql.gz");
+    let schema = lockstep::sandbox::run(Command::new("zcat").arg(fixture)).unwrap();
+    cluster.nodes.iter().for_each(|node| _ = node.sql(&schema));
+    cluster.serve();
+    assert_eq!(cluster.sql("SELECT lockstep.next_id('shop', 'order')"), "501");
+    cluster.sql("CREATE TABLE t (id serial PRIMARY KEY); INSERT INTO t DEFAULT VALUES; CREATE ROLE r");
+    cluster.admin("POST", "/v1/nodes/b/promote");
+    assert_eq!(cluster.sql("INSERT INTO t DEFAULT VALUES RETURNING id"), "2");
+    assert_eq!(cluster.admin("GET", "/v1/names?database=postgres")[0]["name"], "public.old");
+    assert_eq!(cluster.admin("POST", "/v1/verify")["identical"], true);
+    cluster.assert_in_lockstep();
+
+    cluster.stop_proxy(Signal::SIGTERM);
+    cluster.node("c").sql("UPDATE lockstep.installation SET version = 2");
+    cluster.launch();
+    cluster.await_failure("c", "version 2 of the lockstep schema");
 }
 
 #[test]

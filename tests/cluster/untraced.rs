@@ -5,6 +5,20 @@ use std::process::Command;
 use crate::harness::*;
 
 #[test]
+fn the_readings_of_sequences_do_not_pile_up_on_the_lead() {
+    let cluster = Cluster::start();
+    cluster.sql("DO $$ BEGIN FOR n IN 1..500 LOOP EXECUTE 'CREATE SEQUENCE s' || n; END LOOP; END $$");
+    let mut session = cluster.connect();
+    let draws = "SELECT sum(nextval('s' || n)) FROM generate_series(1, 500) n";
+    session.each(&[draws; 50]);
+    until("the table has been emptied", || {
+        session.run(draws);
+        cluster.lead().sql("SELECT count(*) < 20000 FROM lockstep.readings") == "t"
+    });
+    assert_eq!(cluster.on_every_node("SELECT last_value FROM s500"), session.run("SELECT currval('s500')"));
+}
+
+#[test]
 fn a_sequence_is_on_every_node_before_the_acknowledgement_however_it_moved() {
     let cluster = Cluster::start();
     let mut session = cluster.connect();

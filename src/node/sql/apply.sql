@@ -80,10 +80,14 @@ DECLARE
   -- An owner need not have the use of the schema that holds the table.
   schema_acl aclitem[] := (SELECT nspacl FROM pg_namespace WHERE oid = was.relnamespace);
   shut_out boolean := NOT has_schema_privilege(was.relowner, was.relnamespace, 'USAGE');
-  domain_checks oid[] := ARRAY(SELECT oid FROM pg_constraint WHERE contypid = ANY (lockstep.type_parts(relation)) AND contype = 'c');
+  types oid[] := lockstep.type_parts(relation);
+  domain_checks oid[] := ARRAY(SELECT oid FROM pg_constraint WHERE contypid = ANY (types) AND contype = 'c');
+  -- An outer join, or a gap in an array, can put a null into one of these.
+  not_null_domains oid[] := ARRAY(SELECT oid FROM pg_type WHERE oid = ANY (types) AND typnotnull);
   affected bigint;
 BEGIN
   UPDATE pg_constraint SET contype = 't' WHERE oid = ANY (domain_checks);
+  UPDATE pg_type SET typnotnull = false WHERE oid = ANY (not_null_domains);
   UPDATE pg_class SET relchecks = 0, relhasrules = false, relhastriggers = false, relforcerowsecurity = false, relacl = NULL
    WHERE loud AND oid = relation;
   UPDATE pg_namespace SET nspacl = coalesce(nspacl, acldefault('n', nspowner)) || makeaclitem(was.relowner, nspowner, 'USAGE', false)
@@ -91,6 +95,7 @@ BEGIN
   affected := lockstep.run_as(pg_get_userbyid(was.relowner),
     jsonb_build_object('search_path', lockstep.search_path(ARRAY[relation])), statement, data);
   UPDATE pg_constraint SET contype = 'c' WHERE oid = ANY (domain_checks);
+  UPDATE pg_type SET typnotnull = true WHERE oid = ANY (not_null_domains);
   UPDATE pg_namespace SET nspacl = schema_acl WHERE shut_out AND oid = was.relnamespace;
   UPDATE pg_class SET relchecks = was.relchecks, relhasrules = was.relhasrules, relhastriggers = was.relhastriggers,
                       relforcerowsecurity = was.relforcerowsecurity, relacl = was.relacl
@@ -100,6 +105,7 @@ END $$;
 
 -- These take bytes for a value without checking them.
 CREATE FUNCTION lockstep.raw_tree(bytea) RETURNS pg_node_tree LANGUAGE internal IMMUTABLE STRICT AS 'byteasend';
+CREATE FUNCTION lockstep.raw_xml(bytea) RETURNS xml LANGUAGE internal IMMUTABLE STRICT AS 'byteasend';
 CREATE FUNCTION lockstep.raw_text(bytea) RETURNS text LANGUAGE internal IMMUTABLE STRICT AS 'byteasend';
 
 CREATE FUNCTION lockstep.empty(relation regclass) RETURNS bigint LANGUAGE sql
@@ -142,6 +148,13 @@ END $$;
 CREATE FUNCTION lockstep.add_constraint(relation regclass, name name, definition text) RETURNS bigint LANGUAGE sql BEGIN ATOMIC
   SELECT lockstep.as_owner(relation, format('ALTER TABLE %s ADD CONSTRAINT %I %s', relation, name, definition))
    WHERE NOT EXISTS (SELECT FROM pg_constraint WHERE conrelid = relation AND conname = name);
+END;
+
+-- Has a check of a table or of a domain count as validated, if it is there.
+CREATE FUNCTION lockstep.mark_valid(relation text, domain text, name name) RETURNS void LANGUAGE sql BEGIN ATOMIC
+  UPDATE pg_constraint SET convalidated = true
+   WHERE (conrelid, contypid, conname) = (coalesce(to_regclass(relation)::oid, 0), coalesce(to_regtype(domain)::oid, 0), name) AND contype = 'c';
+  UPDATE pg_class SET relchecks = relchecks WHERE oid = to_regclass(relation);  -- Makes sessions look again.
 END;
 
 -- An index that failed to build on the lead is stood in for by an empty, invalid one.
@@ -351,6 +364,8 @@ BEGIN
       SELECT json_build_object(
                'name', attname, 'type', format_type(atttypid, atttypmod), 'generated', attgenerated <> '', 'always', attidentity = 'a',
                'json', CASE typoutput WHEN 'json_out'::regproc THEN 'json' WHEN 'jsonb_out'::regproc THEN 'jsonb' END,
+               'forbids_null', CASE WHEN atttypid >= 16384 THEN (SELECT bool_or(typnotnull) FROM pg_type WHERE oid = ANY (lockstep.type_parts(relation, attname))) END IS TRUE,
+               'is_nested', t.typcategory IN ('A', 'C'),
                'key', attnum = ANY (key.indkey[0 : key.indnkeyatts - 1]) IS TRUE,
                'equals', (SELECT format('OPERATOR(%s.%s)', oprnamespace::regnamespace, oprname)
                             FROM pg_index i, generate_series(0, indnkeyatts - 1) n, pg_opclass class, pg_am am, pg_amop, pg_operator op

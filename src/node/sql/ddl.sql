@@ -86,40 +86,6 @@ BEGIN
   RETURN regexp_replace(source, $r$(\m(?:create|alter)\s+(?:role|user|group)\s[^;(]*\mpassword\s+)'(?:[^']|'')+'$r$, $r$\1''$r$, 'gi');
 END $$;
 
--- Refuses what this statement added to these tables and types, if a follower could not repeat it.
-CREATE FUNCTION lockstep.check_repeatable(objects oid[], source text, role name) RETURNS void LANGUAGE plpgsql AS $$
-DECLARE definition text;
-BEGIN
-  IF EXISTS (
-       SELECT FROM pg_attribute a JOIN pg_class c ON c.oid = attrelid JOIN pg_type t ON t.oid = atttypid
-        WHERE attrelid = ANY (objects) AND attnum > 0 AND relkind IN ('r', 'c') AND relpersistence = 'p'
-          AND (ARRAY[t.oid, typelem, typbasetype] && '{pg_ndistinct, pg_dependencies, pg_mcv_list, pg_brin_bloom_summary, pg_brin_minmax_multi_summary, gtsvector}'::regtype[]::oid[]
-               OR 'pg_node_tree'::regtype IN (typbasetype, CASE relkind WHEN 'c' THEN t.oid END))) THEN
-    CALL lockstep.refuse('a column of an internal type whose text PostgreSQL cannot read back', 'Cast it to text.');
-  END IF;
-  IF source ~* '\m(always|replica)\M' THEN
-    IF NOT (SELECT rolsuper FROM pg_authid WHERE rolname = role) AND EXISTS (
-         SELECT FROM pg_trigger WHERE tgrelid = ANY (objects) AND tgdeferrable AND tgenabled IN ('A', 'R') AND lockstep.written(xmin, NULL)) THEN
-      CALL lockstep.refuse('a deferrable trigger that is enabled for replicas', 'Use plain ENABLE TRIGGER: its effects reach every node.');
-    END IF;
-  END IF;
-  IF source !~* $r$current_setting|'\s*(now|today|tomorrow|yesterday)\M$r$ THEN
-    RETURN;
-  END IF;
-  FOR definition IN
-    SELECT pg_get_constraintdef(oid) FROM pg_constraint
-     WHERE contype = 'c' AND (conrelid = ANY (objects) OR contypid = ANY (objects)) AND lockstep.written(xmin, NULL)
-    UNION ALL
-    SELECT pg_get_indexdef(indexrelid) FROM pg_index WHERE indexrelid = ANY (objects)
-  LOOP
-    IF definition ~ '\mcurrent_setting\(' THEN
-      CALL lockstep.refuse('a CHECK that reads a session setting', 'Use a trigger or a row-level security policy.');
-    ELSIF source ~* $r$'\s*(now|today|tomorrow|yesterday)\M$r$ AND definition ~ $r$'\d[^']*'::(date|time)$r$ THEN
-      CALL lockstep.refuse($m$a constraint or an index that freezes 'now' or 'today'$m$, 'Write the date or time out.');
-    END IF;
-  END LOOP;
-END $$;
-
 -- Whether an object is built on one of this session's temporary objects, and so will go with it.
 CREATE FUNCTION lockstep.rests_on_temporary(class oid, object oid) RETURNS boolean LANGUAGE sql BEGIN ATOMIC
   WITH RECURSIVE below (class, object) AS (
@@ -145,6 +111,7 @@ DECLARE
   amend text[] := '{}';   -- Run as the role, after it.
   after text[] := '{}';   -- Run as a superuser, after that.
   reloads oid[] := '{}';
+  validations text[];
 BEGIN
   SELECT classid, objid, object_identity, bool_and(object_identity ~ temporary OR schema_name = 'pg_temp') OVER () all_temporary INTO main
     FROM pg_event_trigger_ddl_commands() WITH ORDINALITY ORDER BY command_tag <> tag, ordinality LIMIT 1;
@@ -229,7 +196,8 @@ BEGIN
       FROM jsonb_array_elements(told) r JOIN pg_class c ON c.oid = (r->'rewrite'->>0)::oid
      WHERE relkind = 'r' AND relpersistence <> 't' GROUP BY 1, 2
   LOOP
-    CONTINUE WHEN t.reasons & 3 = 0 AND source !~* '\musing\M';
+    CONTINUE WHEN t.reasons & 3 = 0 AND source !~* '\musing\M' AND NOT lockstep.runs_users_code(
+      lockstep.type_parts(t.oid), (SELECT string_agg(conbin::text, '') FROM pg_constraint WHERE conrelid = t.oid));
     -- A change of type checks the foreign keys that point here, and needs the rows for that.
     IF source !~* '\mtype\M' OR NOT EXISTS (SELECT FROM pg_constraint WHERE confrelid = t.oid) THEN
       before := before || format('SELECT lockstep.empty(%L)', t.oid::regclass);
@@ -238,6 +206,13 @@ BEGIN
   END LOOP;
   after := after || ARRAY(SELECT format('SELECT lockstep.empty(%L)', relation::regclass) FROM unnest(reloads) relation);
 
+  IF tag IN ('ALTER TABLE', 'ALTER DOMAIN') AND source ~* '\m(check|validate)\M' THEN
+    -- A check can read the clock or the session, so a follower takes the lead's word that it holds.
+    validations := ARRAY(SELECT format('SELECT lockstep.mark_valid(%L, %L, %L)', nullif(conrelid, 0)::regclass, nullif(contypid, 0)::regtype, conname)
+                           FROM pg_constraint WHERE contype = 'c' AND convalidated AND (conrelid = ANY (tables) OR contypid = ANY (tables)) AND lockstep.written(xmin, NULL));
+    before := before || validations;
+    after := after || validations;
+  END IF;
   IF tag = 'ALTER TABLE' AND source ~* '\madd\M' THEN
     -- The value that existing rows show in a new column.
     after := after || ARRAY(SELECT format('SELECT lockstep.put_missing_value(%L, %L, %L)', attrelid::regclass, attname, attmissingval)
@@ -262,23 +237,6 @@ BEGIN
     'definition', definition, 'objects', objects,
     'old_name', jsonb_path_query_first(told, '$[*].name'), 'before', before, 'around', around, 'amend', amend, 'after', after))::json);
   PERFORM lockstep.reload(oid) FROM pg_class WHERE oid = ANY (reloads) AND relpersistence = 'p';
-END $$;
-
--- A text, and the bodies of the users' functions that it names, directly or through others.
-CREATE FUNCTION lockstep.with_bodies(source text) RETURNS SETOF text LANGUAGE plpgsql STABLE AS $$
-BEGIN
-  RETURN QUERY WITH RECURSIVE texts (text) AS (
-    VALUES (source COLLATE "C")
-    UNION SELECT coalesce(pg_get_function_sqlbody(oid), prosrc) FROM texts, regexp_matches(text, '(\w+)"?\s*\(', 'g') called, pg_proc
-           WHERE proname IN (called[1]::name, lower(called[1])::name) AND oid >= 16384)
-  TABLE texts;
-END $$;
-
--- The application's own settings that a statement reads, itself or in functions that it names.
-CREATE FUNCTION lockstep.settings_read_by(source text) RETURNS text[] LANGUAGE plpgsql STABLE AS $$
-BEGIN
-  RETURN ARRAY(SELECT m[1] FROM lockstep.with_bodies(source) text, regexp_matches(text, $r$current_setting\s*\(\s*'(\w+\.[\w.]+)'$r$, 'gi') m
-                WHERE pg_settings_get_flags(m[1]) IS NULL OR 'NO_SHOW_ALL' = ANY (pg_settings_get_flags(m[1])));
 END $$;
 
 -- The objects of the statement that has just ended, and the tables below them, but for temporary ones.
@@ -350,6 +308,10 @@ IF EXISTS (SELECT FROM lockstep.tamed) AND NOT (SELECT rolsuper FROM pg_authid W
       PERFORM lockstep.note('script', to_json(format('SELECT setval(%L, %s)', oid::regclass, pg_sequence_last_value(oid))))
          FROM pg_class WHERE oid = ANY (ARRAY(SELECT relation FROM pg_lock_status() WHERE pid = pg_backend_pid() AND mode = 'RowExclusiveLock'))
           AND CASE WHEN relkind = 'S' AND relpersistence <> 't' THEN pg_sequence_last_value(oid) IS NOT NULL END;
+    ELSIF tag = 'CREATE INDEX' AND lockstep.source(frames, tag) ILIKE '%concurrently%' THEN
+      -- A refusal at the end would leave an invalid index behind.
+      PERFORM lockstep.require_immutable(lockstep.named_in(m[2]), to_regclass(lockstep.resolve(m[1], search_path, role)), false, role)
+         FROM regexp_match(lockstep.source(frames, tag), '\mon\s+(?:only\s+)?("?[a-z_]\w*"?(?:\."?[a-z_]\w*"?)?)[\s\w]*\((.*)', 'i') m;
     ELSIF tag LIKE 'ALTER %' AND lockstep.source(frames, tag) ILIKE '%schema%' THEN
       source := (regexp_match(lockstep.source(frames, tag), '\s((?:"[^"]+"|[\w$.])+)\s+set\s+schema\s', 'i'))[1];
       IF source IS NOT NULL THEN
@@ -384,6 +346,10 @@ source := lockstep.source(frames, tag);
       RETURN;
     ELSIF EXISTS (SELECT FROM pg_event_trigger_ddl_commands() WHERE schema_name = 'lockstep' OR object_identity = 'lockstep' AND object_type IN ('schema', 'publication')) THEN
       CALL lockstep.refuse('a change to its own schema or publication', 'Run "lockstep uninstall" to remove them.');
+    ELSIF tag IN ('CREATE FUNCTION', 'ALTER FUNCTION', 'ALTER ROUTINE') THEN
+      PERFORM lockstep.check_immutable(objects, true, role);
+    ELSIF tag IN ('CREATE TABLE', 'ALTER TABLE', 'CREATE INDEX', 'CREATE STATISTICS', 'CREATE TYPE', 'CREATE SCHEMA') THEN
+      PERFORM lockstep.check_immutable(objects, false, role);
     END IF;
     PERFORM lockstep.record_statement(jsonb_build_object('tag', tag, 'source', source, 'role', role, 'session_user', session_user, 'settings', (
       SELECT jsonb_object_agg(name, current_setting(name, true)) FILTER (WHERE current_setting(name, true) IS NOT NULL)
