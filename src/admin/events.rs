@@ -19,7 +19,7 @@ pub fn deliver(cluster: Arc<Cluster>) -> impl Future<Output = ()> {
             let (id, config, cluster) = (event.id, cluster.live.load_full(), cluster.clone());
             let post = move || {
                 let Some(webhook) = &config.events.webhook else { return Ok(()) };
-                let is_reloaded = || !Arc::ptr_eq(&config, &cluster.live.load());
+                let is_reloaded = |_: &str| !Arc::ptr_eq(&config, &cluster.live.load());
                 Courier::new(webhook, "the cluster's events".into()).post(
                     "application/json",
                     &serde_json::to_vec(&event)?,

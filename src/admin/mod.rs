@@ -26,7 +26,9 @@ use axum::routing::get;
 use axum::{Json, Router};
 use call::Call;
 pub use changes::INDEX_HEADER;
+pub use events::deliver as deliver_events;
 pub use metrics::Exporter;
+pub use port::load_tls;
 pub use proxies::{HandOver, open_on_standby};
 pub use proxy::Problem;
 use serde_json::{Value, json};
@@ -72,7 +74,6 @@ impl Proxy {
             })
             .with_state(self.clone());
         port::open(self.cluster.live.clone(), self.tls.clone(), router.clone()).await?;
-        tokio::spawn(events::deliver(self.cluster.clone()));
         Ok(Arc::new(console::Commands { calls, router }))
     }
 }

@@ -10,7 +10,7 @@ use axum::{Json, Router};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::json;
-use tokio::sync::{Notify, oneshot};
+use tokio::sync::oneshot;
 
 use super::{Answer, Call, Options, Shared, failure, port};
 use crate::cluster::{CommandError, Outlook, ProxyStatus};
@@ -52,11 +52,14 @@ async fn hand_over(State(proxy): Shared, options: Options<Heir>) -> Answer {
     Ok(Json(json!({ "serving": serving })))
 }
 
-/// Opens a standby's admin port. `reload` is told when an admin asks for that.
-pub async fn open_on_standby(config: &Config, outlook: Arc<Outlook>, reload: Arc<Notify>) -> anyhow::Result<()> {
+/// Opens a standby's admin port. `reload` is called when an admin asks for that.
+pub async fn open_on_standby(
+    config: &Config,
+    outlook: Arc<Outlook>,
+    reload: impl Fn() -> anyhow::Result<()> + Clone + Send + Sync + 'static,
+) -> anyhow::Result<()> {
     let roll = |outlook: &Outlook| outlook.roll.borrow().clone().unwrap_or(Err("etcd has not answered yet".into()));
     let unavailable = |message: &str| failure(StatusCode::SERVICE_UNAVAILABLE, message);
-    let file = config.file.clone();
     let router = Router::new()
         .route(
             "/health",
@@ -80,9 +83,7 @@ pub async fn open_on_standby(config: &Config, outlook: Arc<Outlook>, reload: Arc
         .route(
             "/v1/reload",
             post(async move || -> Answer {
-                Config::load(&file)
-                    .map_err(|error| CommandError::Conflict(format!("the old configuration stays: {error}")))?;
-                reload.notify_one();
+                reload().map_err(|error| CommandError::Conflict(format!("the old configuration stays: {error:#}")))?;
                 Ok(Json(json!({ "needs_restart": [] })))
             }),
         )

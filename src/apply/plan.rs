@@ -9,9 +9,10 @@ use super::{Error, Result};
 use crate::journal::change::Table;
 use crate::{node, sql};
 
-/// The types whose input functions refuse values that can be stored, and what makes one from its bytes.
-/// A copy of a system catalog has node trees, and `xmlelement` lets control characters through.
-const UNCHECKED: [(&str, &str); 2] = [("pg_node_tree", "lockstep.raw_tree"), ("xml", "lockstep.raw_xml")];
+/// A copy of a system catalog has columns of this type, whose input function takes nothing.
+const NODE_TREE: &str = "pg_node_tree";
+/// Its input function refuses some of what `xmlelement` makes, such as control characters.
+const XML: &str = "xml";
 
 /// What `lockstep.describe` says.
 #[derive(Deserialize)]
@@ -64,7 +65,7 @@ pub struct Plan {
     /// The columns that are written, which are all but the generated ones.
     pub columns: Vec<Column>,
     pub width: usize,
-    /// Some columns are raw, which only set-wise statements can write.
+    /// Some columns bypass their input functions, which only set-wise statements can write.
     pub raw: bool,
     pub insert_one: String,
     pub update_one: String,
@@ -86,10 +87,10 @@ impl Plan {
         for column in &mut columns {
             column.at = table.columns.iter().position(|name| *name == column.name).ok_or_else(differs)?;
             column.name = sql::identifier(&column.name);
-            column.raw = column.unchecked().is_some();
+            column.raw = column.base == NODE_TREE;
         }
         guarded |= columns.iter().any(|column| column.forbids_null && column.is_nested);
-        let raw = columns.iter().any(|column| column.raw);
+        let raw = columns.iter().any(|column| column.raw || column.base == XML);
         let (insert_one, update_one, delete_one) = Default::default();
         let mut plan = Plan {
             oid,
@@ -256,7 +257,7 @@ impl Plan {
             format!(
                 "{age}{} {}",
                 column.at,
-                if column.json.is_some() || column.raw { "text" } else { &column.type_name }
+                if column.json.is_some() || column.raw || column.base == XML { "text" } else { &column.type_name }
             )
         });
         format!("json_to_recordset($1::json) u ({})", list(fields.chain(["nothing int".into()]), |field| field))
@@ -280,13 +281,10 @@ pub const OLD: char = 'o';
 pub const NEW: char = 'n';
 
 impl Column {
-    fn unchecked(&self) -> Option<&str> {
-        UNCHECKED.into_iter().find_map(|(base, function)| (base == self.base).then_some(function))
-    }
-
     fn value(&self, age: char) -> String {
         match &self.json {
-            _ if let Some(function) = self.unchecked() => format!("{function}(decode(u.{age}{}, 'hex'))", self.at),
+            _ if self.base == NODE_TREE => format!("lockstep.raw_tree(decode(u.{age}{}, 'hex'))", self.at),
+            _ if self.base == XML => format!("lockstep.raw_xml(u.{age}{})", self.at),
             _ if self.raw => format!("lockstep.raw_text(decode(u.{age}{}, 'hex'))::{}", self.at, self.type_name),
             Some(json) => format!("u.{age}{}::{json}", self.at),
             None => format!("u.{age}{}", self.at),

@@ -64,7 +64,7 @@ pub trait Manager: Send {
     fn commit(&mut self) -> Result<String>;
 }
 
-/// The manager of every consumer that is not given another.
+/// The manager of a consumer that is given no other, and does not run in the proxy.
 pub struct Disabled;
 
 impl Manager for Disabled {

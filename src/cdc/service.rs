@@ -51,6 +51,8 @@ struct Consumer {
     is_active: AtomicBool,
     is_stopping: Arc<AtomicBool>,
     failure: Mutex<Option<String>>,
+    /// Why its sink has had to try again since its last commit.
+    refusal: Arc<Mutex<Option<String>>>,
     /// A database or a table in its settings that does not exist.
     unknown_name: Mutex<Option<String>>,
 }
@@ -85,9 +87,14 @@ impl Consumers {
         for settings in &cluster.config.consumers {
             let folder = Folder::new(&cluster.config.data_dir, &settings.name);
             let is_stopping = Arc::new(AtomicBool::new(false));
-            let interrupt = is_stopping.clone();
+            let refusal = Arc::new(Mutex::new(None));
+            let (interrupt, noted) = (is_stopping.clone(), refusal.clone());
+            let gives_up = move |cause: &str| {
+                *noted.lock() = Some(format!("its webhook takes no events: {cause}"));
+                interrupt.load(Ordering::Relaxed)
+            };
             let manager = managers.remove(&settings.name).unwrap_or_else(|| match settings.in_proxy {
-                true => Box::new(Sink::new(settings, Arc::new(move || interrupt.load(Ordering::Relaxed)))),
+                true => Box::new(Sink::new(settings, Arc::new(gives_up))),
                 false => Box::new(Disabled),
             });
             let consumer = Arc::new(Consumer {
@@ -100,6 +107,7 @@ impl Consumers {
                 is_active: AtomicBool::new(false),
                 is_stopping,
                 failure: Mutex::new(None),
+                refusal,
                 unknown_name: Mutex::new(None),
             });
             // A utility that has the work keeps it, until an admin hands it back.
@@ -332,7 +340,7 @@ impl Consumer {
             snapshot_pending: state.needs_all || !state.pending.is_empty() || has_requests,
             error: damage
                 .or(gap)
-                .or(self.failure.lock().clone().filter(|_| worker != "utility"))
+                .or(self.failure.lock().clone().or(self.refusal.lock().clone()).filter(|_| worker != "utility"))
                 .or(self.unknown_name.lock().clone()),
         }
     }
@@ -358,6 +366,7 @@ impl Surroundings for Inside<'_> {
 
     fn committed(&self, state: &State) -> Result {
         self.consumer.is_active.store(true, Ordering::SeqCst);
+        *self.consumer.refusal.lock() = None;
         self.consumer.note(ManagerEvent::Commit { index: state.index, position: state.position });
         Ok(())
     }

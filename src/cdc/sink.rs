@@ -15,8 +15,8 @@ use crate::net::Courier;
 
 const BUFFER_LENGTH: usize = 256 * 1024;
 
-/// Says whether a sink that is waiting to try again should give up.
-pub type Interrupt = Arc<dyn Fn() -> bool + Send + Sync>;
+/// Is told why a sink is waiting to try again, and says whether it should give up.
+pub type Interrupt = Arc<dyn Fn(&str) -> bool + Send + Sync>;
 
 /// Gathers whole events, and passes them on in batches.
 pub struct Sink {
@@ -58,7 +58,7 @@ impl Write for Sink {
             Outlet::File(_, file) => file.as_mut().ok_or(io::ErrorKind::NotConnected)?.write_all(&self.buffer)?,
             Outlet::Output => io::stdout().write_all(&self.buffer)?,
             Outlet::Webhook(courier, interrupt) => {
-                let (mut rest, size) = (self.buffer.as_slice(), courier.settings.batch_size.get() as usize);
+                let (mut rest, size) = (self.buffer.as_slice(), courier.settings.batch_size());
                 while !rest.is_empty() {
                     let end = memchr::memchr_iter(b'\n', rest).nth(size - 1).map_or(rest.len(), |at| at + 1);
                     courier.post("application/x-ndjson", rest.split_off(..end).unwrap_or_default(), &**interrupt)?;

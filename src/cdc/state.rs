@@ -16,7 +16,7 @@ use crate::position::{Index, Position};
 const STATE_MAGIC: &[u8; 8] = b"LSTPCONS";
 const REQUEST_MAGIC: &[u8; 8] = b"LSTPSEND";
 
-/// How far a consumer has come. Only the holder of its work lock stores this.
+/// How far a consumer has come. Once it is set up, only the holder of its work lock stores this.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct State {
     pub journal: String,

@@ -170,7 +170,10 @@ pub(crate) async fn changes(
         taken.map_or(Ok(()), |taken| taken.write(out))?;
         while index < last && !out.get_ref().0.is_closed() {
             out.flush()?;
-            let records = live.read(index).map_err(|error| anyhow::anyhow!("there is a gap: {error}. {RESEND}"))?;
+            let records = live.read(index).map_err(|error| match error {
+                journal::Error::Trimmed(_) => anyhow::anyhow!("there is a gap: {error}. {RESEND}"),
+                error => error.into(),
+            })?;
             for record in records.iter().filter(|record| record.is_commit() && record.index <= last) {
                 if !worker::continues(&mut heads, record) && filter.wants_database(&record.database) {
                     bail!(

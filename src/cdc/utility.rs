@@ -13,7 +13,7 @@ use anyhow::{Context, ensure};
 
 use super::Result;
 use super::filter::Filter;
-use super::sink::{Interrupt, Sink};
+use super::sink::Sink;
 use super::snapshot::{Request, Taken};
 use super::state::{Folder, Lock, State};
 use super::worker::{Surroundings, Worker};
@@ -38,7 +38,7 @@ struct Files<'a> {
     /// A standby could take over without the journal's last records.
     has_standbys: bool,
     proxy: &'a dyn Proxy,
-    interrupt: Interrupt,
+    interrupt: Arc<dyn Fn() -> bool + Send + Sync>,
 }
 
 struct Download(Index, Box<dyn Read>);
@@ -55,8 +55,7 @@ pub(crate) fn run(config: &Config, name: &str, proxy: &dyn Proxy, is_stopping: A
         .try_lock(Lock::Utility)?
         .with_context(|| format!("another \"lockstep cdc run\" is running for the consumer {name}"))?;
     let (stop, claims, own) = (is_stopping.clone(), folder.clone(), journal.clone());
-    let interrupt: Interrupt =
-        Arc::new(move || stop.load(Ordering::Relaxed) || claims.is_locked(Lock::Claim) || is_copy(&own));
+    let interrupt = Arc::new(move || stop.load(Ordering::Relaxed) || claims.is_locked(Lock::Claim) || is_copy(&own));
 
     while await_stop_record(name, &journal, &load, &is_stopping)? {
         let Some(_work) = (!interrupt()).then(|| folder.try_lock(Lock::Work)).transpose()?.flatten() else {
@@ -65,8 +64,9 @@ pub(crate) fn run(config: &Config, name: &str, proxy: &dyn Proxy, is_stopping: A
         };
         let state = State { is_managed: false, ..load()? };
         tracing::info!("delivering for the consumer {name}");
+        let gives_up = interrupt.clone();
         let (manager, surroundings) = (
-            &mut Sink::new(consumer, interrupt.clone()),
+            &mut Sink::new(consumer, Arc::new(move |_| gives_up())),
             &mut Files {
                 journal: &journal,
                 tail: None,

@@ -45,7 +45,7 @@ struct Arguments {
     /// The configuration file
     #[arg(long, short, global = true, env = "LOCKSTEP_CONFIG", default_value = "lockstep.toml", value_name = "FILE")]
     config: PathBuf,
-    /// Call this admin port, with the token in LOCKSTEP_TOKEN, and read no configuration
+    /// Call this admin port, with the token in LOCKSTEP_TOKEN, and not the configured one
     #[arg(long, global = true, env = "LOCKSTEP_ADMIN", value_name = "URL")]
     admin: Option<String>,
     /// Print the proxy's answer as JSON

@@ -1,8 +1,10 @@
 //! The commands that go to the nodes themselves, with no proxy running.
 
 use anyhow::{Context, ensure};
+use itertools::Itertools;
 
-use crate::config::Config;
+use crate::cluster;
+use crate::config::{self, Config};
 use crate::node::requirements::{self, Problem};
 use crate::node::{Access, Node, install};
 
@@ -10,12 +12,18 @@ fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(work)
 }
 
+/// The nodes in the file, and those that have been added to the cluster since.
+fn all_nodes(config: &Config) -> anyhow::Result<Vec<config::Node>> {
+    let added = cluster::stored_nodes(&config.data_dir)?;
+    Ok(config.nodes().cloned().chain(added).unique_by(|node| node.name.clone()).collect())
+}
+
 pub fn check(config: &Config) -> anyhow::Result<()> {
     let access = Access::new(config)?;
-    let limit = config.timeouts.node;
+    let (limit, nodes) = (config.timeouts.node, all_nodes(config)?);
     block_on(async {
         let mut unfit = 0;
-        for address in config.nodes() {
+        for address in &nodes {
             let silent = |_| {
                 vec![Problem {
                     what: format!("no answer for {limit:?}"),
@@ -35,18 +43,22 @@ pub fn check(config: &Config) -> anyhow::Result<()> {
             problems.iter().for_each(|Problem { what, fix }| println!("  {what}\n    fix: {fix}"));
             unfit += usize::from(!problems.is_empty());
         }
-        ensure!(unfit == 0, "{unfit} of {} nodes are not ready", config.nodes().count());
+        ensure!(unfit == 0, "{unfit} of {} nodes are not ready", nodes.len());
         Ok(())
     })
 }
 
 pub fn uninstall(config: &Config, names: &[String]) -> anyhow::Result<()> {
     let access = Access::new(config)?;
+    let nodes = all_nodes(config)?;
     for name in names {
-        ensure!(config.nodes().any(|node| node.name == *name), "the configuration has no node \"{name}\"");
+        ensure!(
+            nodes.iter().any(|node| node.name == *name),
+            "neither the configuration nor the cluster has a node \"{name}\""
+        );
     }
     block_on(async {
-        for address in config.nodes().filter(|node| names.is_empty() || names.contains(&node.name)) {
+        for address in nodes.iter().filter(|node| names.is_empty() || names.contains(&node.name)) {
             let databases = install::uninstall(&Node::new(address, &access))
                 .await
                 .with_context(|| format!("node {}", address.name))?;

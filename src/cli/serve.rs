@@ -19,7 +19,10 @@ use crate::cdc::{self, Consumers};
 use crate::cluster::history::Kind;
 use crate::cluster::{Cluster, Outlook, Term};
 use crate::config::{self, Config};
+use crate::etcd;
 use crate::ids::Counters;
+use crate::node::Access;
+use crate::recovery::Catalogue;
 use crate::session::{self, Listeners, Server};
 
 /// An admin's answer gets this long to go out before the process is replaced.
@@ -74,11 +77,7 @@ pub fn run(
             std::process::exit(101);
         }
     }));
-    config
-        .recovery
-        .strategies
-        .keys()
-        .try_for_each(|name| extensions.recovery.strategy(name, &config.recovery).map(drop))?;
+    check(&config, &extensions.recovery)?;
     // An upgrade may put another file in its place meanwhile, which is the one to run next.
     let program = std::env::current_exe();
     let threads = config.threads.map_or_else(
@@ -87,14 +86,20 @@ pub fn run(
     );
     let mut builder = if threads == 1 { Builder::new_current_thread() } else { Builder::new_multi_thread() };
     let runtime = builder.worker_threads(threads).enable_all().build()?;
-    let mut stops = runtime.block_on(async { Stops::new() })?;
+    // Once it has been listened for, a SIGHUP no longer ends the process.
+    let mut stops = runtime.block_on(async { signal(SignalKind::hangup()).and_then(|_| Stops::new()) })?;
 
     let mut term = Term::open(&config)?;
-    let ending =
-        match config.etcd.as_ref().map(|etcd| stand_by(&config, etcd, &mut term, &mut stops)).transpose()?.flatten() {
-            Some(ending) => Ok(ending),
-            None => runtime.block_on(runtime.spawn(serve(config, term, extensions, (stops, hangup), on_ready)))?,
-        };
+    let ending = match config
+        .etcd
+        .as_ref()
+        .map(|etcd| stand_by(&config, etcd, &extensions.recovery, &mut term, &mut stops))
+        .transpose()?
+        .flatten()
+    {
+        Some(ending) => Ok(ending),
+        None => runtime.block_on(runtime.spawn(serve(config, term, extensions, (stops, hangup), on_ready)))?,
+    };
     if let Ok(Ending::Restart) = ending {
         runtime.shutdown_background();
         let error = std::process::Command::new(program?).args(std::env::args_os().skip(1)).exec();
@@ -104,10 +109,22 @@ pub fn run(
     ending.map(drop)
 }
 
+/// Finds what would stop a start, beyond the file's own text.
+fn check(config: &Config, catalogue: &Catalogue) -> anyhow::Result<()> {
+    config.recovery.strategies.keys().try_for_each(|name| catalogue.strategy(name, &config.recovery).map(drop))?;
+    config.etcd.iter().try_for_each(|etcd| etcd::Client::new(etcd).map(drop))?;
+    Server::load_tls(config)
+        .and(admin::load_tls(config))
+        .and(Access::new(config))
+        .and(Access::to_proxies(config))
+        .map(drop)
+}
+
 /// Gives `None` once this proxy is to serve. Its tasks and its admin port end with its runtime.
 fn stand_by(
     config: &Config,
     etcd: &config::Etcd,
+    catalogue: &Catalogue,
     term: &mut Term,
     stops: &mut Stops,
 ) -> anyhow::Result<Option<Ending>> {
@@ -115,12 +132,17 @@ fn stand_by(
     let ending = runtime.block_on(async {
         let (outlook, reload) = (Arc::new(Outlook::default()), Arc::new(Notify::new()));
         let mut hangups = signal(SignalKind::hangup())?;
-        admin::open_on_standby(config, outlook.clone(), reload.clone()).await?;
+        let (file, catalogue) = (config.file.clone(), catalogue.clone());
+        let ask_for_restart = {
+            let reload = reload.clone();
+            move || check(&Config::load(&file)?, &catalogue).map(|()| reload.notify_one())
+        };
+        admin::open_on_standby(config, outlook.clone(), ask_for_restart.clone()).await?;
         let hung_up = async {
             while hangups.recv().await.is_some()
-                && let Err(error) = Config::load(&config.file)
+                && let Err(error) = ask_for_restart()
             {
-                tracing::warn!("the configuration is not reloaded, and the old one stays: {error}");
+                tracing::warn!("the configuration is not reloaded, and the old one stays: {error:#}");
             }
         };
         tokio::select! {
@@ -147,6 +169,7 @@ async fn serve(
     // The other parts take their counters from its recorder.
     let exporter = Exporter::install()?;
     let (cluster, running) = Cluster::open(config, term, extensions.recovery)?;
+    tokio::spawn(admin::deliver_events(cluster.clone()));
     let counters = match Counters::open(cluster.clone()).await {
         Err(_) if cluster.office.as_ref().is_some_and(|office| !office.lease.is_held()) => return Ok(Ending::Restart),
         counters => counters?,

@@ -56,6 +56,7 @@ pub use mirror::PARAMETER as STANDBY_PARAMETER;
 pub use proxies::ProxyStatus;
 use roster::Roster;
 pub use standby::{Outlook, Term};
+pub use store::stored_nodes;
 use tokio::sync::{Mutex, Notify, mpsc, watch};
 use tokio_util::sync::CancellationToken;
 pub use verification::Verdict;

@@ -54,18 +54,7 @@ impl Folder {
 
     /// The list, unless none was ever stored here.
     pub fn load(&self) -> anyhow::Result<Option<Members>> {
-        let (mut lists, mut damage) = (Vec::new(), None);
-        for path in FILES.map(|name| self.path.join(name)).into_iter().filter(|path| path.exists()) {
-            match block::read_whole::<Members>(&path, MAGIC) {
-                Ok(members) => lists.push(members),
-                Err(error @ journal::Error::Damaged { .. }) => damage = Some(error),
-                Err(error) => return Err(error.into()),
-            }
-        }
-        match (lists.into_iter().max_by_key(|members| members.generation), damage) {
-            (None, Some(damage)) => Err(damage.into()),
-            (newest, _) => Ok(newest),
-        }
+        load(&self.path)
     }
 
     /// Writes both files, one after the other, so that either alone has the list.
@@ -84,6 +73,26 @@ impl Folder {
         }
         Ok(())
     }
+}
+
+fn load(folder: &Path) -> anyhow::Result<Option<Members>> {
+    let (mut lists, mut damage) = (Vec::new(), None);
+    for path in FILES.map(|name| folder.join(name)).into_iter().filter(|path| path.exists()) {
+        match block::read_whole::<Members>(&path, MAGIC) {
+            Ok(members) => lists.push(members),
+            Err(error @ journal::Error::Damaged { .. }) => damage = Some(error),
+            Err(error) => return Err(error.into()),
+        }
+    }
+    match (lists.into_iter().max_by_key(|members| members.generation), damage) {
+        (None, Some(damage)) => Err(damage.into()),
+        (newest, _) => Ok(newest),
+    }
+}
+
+/// The members that a data folder lists, whether or not a proxy holds it.
+pub fn stored_nodes(folder: &Path) -> anyhow::Result<Vec<crate::config::Node>> {
+    Ok(load(folder)?.into_iter().flat_map(|members| members.nodes).map(|member| member.address).collect())
 }
 
 /// The list on a node, if it has one.

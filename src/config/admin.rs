@@ -55,9 +55,7 @@ pub struct Webhook {
     pub url: Secret,
     /// A bearer token.
     pub token: Option<Secret>,
-    /// The most change events in one request.
-    #[serde(default = "default_batch_size")]
-    pub batch_size: NonZeroU32,
+    pub(super) batch_size: Option<toml::Spanned<NonZeroU32>>,
     /// How long one request may take.
     #[serde(default = "default_timeout", deserialize_with = "positive_duration")]
     pub timeout: Duration,
@@ -94,6 +92,11 @@ impl Admin {
 }
 
 impl Webhook {
+    /// The most change events in one request.
+    pub fn batch_size(&self) -> usize {
+        self.batch_size.as_ref().map_or(1000, |size| size.get_ref().get() as usize)
+    }
+
     pub(super) fn read_secrets(&mut self, folder: &Path) -> Result<(), (usize, String)> {
         self.token.iter_mut().chain([&mut self.url]).try_for_each(|secret| secret.read(folder))?;
         match self.url.expose().parse::<Uri>() {
@@ -101,10 +104,6 @@ impl Webhook {
             _ => Err(self.url.fault("a webhook's address must be a whole http:// or https:// URL")),
         }
     }
-}
-
-fn default_batch_size() -> NonZeroU32 {
-    const { NonZeroU32::new(1000).unwrap() }
 }
 
 fn default_timeout() -> Duration {

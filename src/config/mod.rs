@@ -232,9 +232,9 @@ impl Config {
     pub fn parse(text: &str, file: &Path) -> Result<Config, Error> {
         let invalid = |fault| invalid(text, file, fault);
         let mut config: Config = decode(text).map_err(invalid)?;
-        config.validate().map_err(invalid)?;
-
         let folder = file.parent().unwrap_or(Path::new(""));
+        config.validate(folder).map_err(invalid)?;
+
         config.consumers = config.consumer_entries.drain(..).map(Spanned::into_inner).collect();
         config.read_secrets(folder).map_err(invalid)?;
         (config.file, config.fixed) = (file.into(), reload::Fixed::of(text));
@@ -267,7 +267,7 @@ impl Config {
         others.chain([&mut self.backend.password]).try_for_each(|secret| secret.read(folder))
     }
 
-    fn validate(&self) -> Result<(), (usize, String)> {
+    fn validate(&self, folder: &Path) -> Result<(), (usize, String)> {
         let nodes = self.nodes.get_ref();
         if nodes.is_empty() {
             return Err((self.nodes.span().start, "list at least one server under [[nodes]]".into()));
@@ -275,7 +275,6 @@ impl Config {
         let (mut names, mut addresses) = (HashSet::new(), HashSet::new());
         for entry in nodes {
             let (offset, node) = (entry.span().start, entry.get_ref());
-
             if !names.insert(&node.name) {
                 return Err((offset, format!("two nodes are named \"{}\"", node.name)));
             }
@@ -286,7 +285,8 @@ impl Config {
         let (mut names, mut files) = (HashSet::new(), HashSet::new());
         for entry in &self.consumer_entries {
             let Consumer { name, sink, .. } = entry.get_ref();
-            let shares_file = matches!(sink, Destination::File(path) if !files.insert(path));
+            let shares_file =
+                matches!(sink, Destination::File(path) if !files.insert(std::path::absolute(folder.join(path)).ok()));
             if !Node::is_name(name) || !names.insert(name) || shares_file {
                 return Err((
                     entry.span().start,
@@ -295,6 +295,9 @@ impl Config {
                     ),
                 ));
             }
+        }
+        if let Some(size) = self.events.webhook.as_ref().and_then(|webhook| webhook.batch_size.as_ref()) {
+            return Err((size.span().start, "the cluster's events are sent one at a time: remove batch_size".into()));
         }
         if let Some(etcd) = self.etcd.as_ref().filter(|_| self.tls.as_ref().is_some_and(|tls| tls.ca.is_none())) {
             return Err(etcd.fault("proxies reach each other by TLS as clients do: set ca under [tls]"));

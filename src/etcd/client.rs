@@ -123,9 +123,11 @@ impl Client {
         let mut token = self.token.lock().clone();
         if let (None, Some(name), Some(password)) = (&token, &self.settings.user, &self.settings.password) {
             let login = json!({ "name": name, "password": password.expose() });
-            token = self.post(member, "auth/authenticate", &login, None, 3 * ANSWER_PATIENCE)?["token"]
-                .as_str()
-                .map(String::from);
+            token = match self.post(member, "auth/authenticate", &login, None, 3 * ANSWER_PATIENCE) {
+                // Clients get their passwords before it is enabled.
+                Err(Error::Refused(message)) if message.contains("authentication is not enabled") => None,
+                answer => answer?["token"].as_str().map(String::from),
+            };
             self.token.lock().clone_from(&token);
         }
         self.post(member, path, request, token, ANSWER_PATIENCE)
@@ -168,6 +170,8 @@ impl Client {
                 self.token.lock().take_if(|current| Some(&*current) == token.as_ref());
                 Err(unavailable(&message))
             }
+            // Authentication has been enabled since the login was tried.
+            _ if message.contains("user name is empty") && self.settings.user.is_some() => Err(unavailable(&message)),
             Some(INVALID_ARGUMENT | PERMISSION_DENIED | FAILED_PRECONDITION | UNAUTHENTICATED) => {
                 Err(Error::Refused(message.into()))
             }

@@ -7,6 +7,7 @@ mod client;
 mod lease;
 mod office;
 
+pub use client::Client;
 pub use lease::Lease;
 pub use office::{Candidate, Card, Office, Roll};
 

@@ -14,10 +14,10 @@ use crate::wire::backend::code;
 
 const ADVANCE: &str = "INSERT INTO lockstep.id_segments AS s (namespace, name, last_max_id) VALUES ($1, $2, $3)
     ON CONFLICT (namespace, name) DO UPDATE SET last_max_id = s.last_max_id + $3 RETURNING last_max_id";
-/// Gives no row if there is no room for a new one.
+/// Gives no row if there is no room for a new one. The groups of a period take none.
 const CREATE: &str = "WITH old AS (SELECT * FROM lockstep.id_segments WHERE (namespace, name) = ($1, $2)),
     new AS (INSERT INTO lockstep.id_segments SELECT $1, $2, $3, $3, $4, nullif($5, '')
-            WHERE NOT EXISTS (TABLE old) AND (SELECT count(*) FROM lockstep.id_segments) < $6 RETURNING *)
+            WHERE NOT EXISTS (TABLE old) AND (SELECT count(*) FROM lockstep.id_segments WHERE name !~ $7) < $6 RETURNING *)
     SELECT start, step, period FROM (TABLE old UNION ALL TABLE new) counter";
 const LIST: &str = "SELECT start, step, period, namespace, name, last_max_id FROM lockstep.id_segments";
 
@@ -101,16 +101,31 @@ impl Counters {
     }
 
     /// Makes a counter with these settings, unless it exists. Gives those that it has.
-    pub async fn create(&self, key: &Key, Settings { offset, step, period }: Settings) -> Result<Settings, Error> {
-        if offset < 0 {
-            return Err(Error::Invalid(format!("an offset must not be negative, as {offset} is")));
+    pub async fn create(&self, key: &Key, settings: Settings) -> Result<Settings, Error> {
+        if settings.offset < 0 {
+            return Err(Error::Invalid(format!("an offset must not be negative, as {} is", settings.offset)));
         }
-        let (limit, _alone) = (self.store.0.live.load().ids.max_counters.get(), self.creating.lock().await);
+        if key.name.rsplit_once('@').is_some_and(|(_, group)| Period::of(group).is_some()) {
+            return Err(Error::Invalid(format!("a counter's name must not end in @ and a date, as {key} does")));
+        }
+        // A counter whose row was lost must go on in groups, since those have the marks.
+        let period = settings.period.or_else(|| self.marks.after(key, "@").iter().find_map(|group| Period::of(group)));
+        self.insert(key, Settings { period, ..settings }, self.store.0.live.load().ids.max_counters.get()).await
+    }
+
+    async fn insert(
+        &self,
+        key: &Key,
+        Settings { offset, step, period }: Settings,
+        limit: u32,
+    ) -> Result<Settings, Error> {
+        let _alone = self.creating.lock().await;
         let numbers = [
             offset.to_string(),
             step.0.to_string(),
             period.map(|period| period.to_string()).unwrap_or_default(),
             limit.to_string(),
+            period::GROUP_PATTERN.into(),
         ];
         let parameters: Vec<&str> = key.parts().into_iter().chain(numbers.iter().map(String::as_str)).collect();
         settings(
@@ -130,7 +145,7 @@ impl Counters {
         let (mut own, day) = (key.clone(), period::day(SystemTime::now()));
         if let Some(period) = settings.period {
             own.name = format!("{}@{}", key.name, period.group(day));
-            Box::pin(self.create(&own, Settings { period: None, ..settings })).await?;
+            Box::pin(self.insert(&own, Settings { period: None, ..settings }, u32::MAX)).await?;
         }
         let distributor = Distributor::new(self.store.clone(), &self.marks, own);
         let generator = Generator::new(distributor.clone(), settings.step);

@@ -52,17 +52,25 @@ impl Marks {
     /// Reads them from etcd too. Those of the folder that are further on move there.
     pub(super) async fn share(folder: &Path, office: &Arc<Office>) -> anyhow::Result<Marks> {
         let marks = Marks::read(folder, Some(office.clone()))?;
-        let mut own = marks.states();
+        let (mut own, mut outdated) = (marks.states(), Vec::new());
         for (key, state) in office.load::<(Key, State)>(KEYS).await? {
             if own.get(&key).is_none_or(|own| own.highest <= state.highest) {
-                own.remove(&key);
-                *marks.of(key).state.lock() = state;
+                let (was, mark) = (own.remove(&key), marks.of(key));
+                *mark.state.lock() = state;
+                outdated.extend((was != Some(state)).then_some(mark));
             }
         }
         for (key, state) in own {
             let mark = marks.of(key);
             mark.store(state, mark.turn.clone().lock_owned().await).await?;
         }
+        // The folder must be able to stand in for etcd, but a takeover need not wait for that.
+        tokio::spawn(async move {
+            for mark in outdated {
+                let turn = mark.turn.clone().lock_owned().await;
+                mark.store(mark.state(), turn).await.unwrap_or_else(|error| tracing::warn!("{error}"));
+            }
+        });
         Ok(marks)
     }
 
@@ -91,6 +99,15 @@ impl Marks {
             })
         };
         self.all.lock().entry(key).or_insert_with_key(new).clone()
+    }
+
+    /// What follows the separator, in the names that start with this key's and with that.
+    pub(super) fn after(&self, key: &Key, separator: &str) -> Vec<String> {
+        let (start, all) = (Key { name: key.name.clone() + separator, ..key.clone() }, self.all.lock());
+        let rest = |other: &Key| {
+            other.name.strip_prefix(&start.name).filter(|_| other.namespace == key.namespace).map(String::from)
+        };
+        all.range(&start..).map_while(|(other, _)| rest(other)).collect()
     }
 
     pub(super) fn states(&self) -> BTreeMap<Key, State> {

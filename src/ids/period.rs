@@ -26,6 +26,8 @@ pub(crate) enum Period {
 }
 
 const DAY: u64 = 86_400;
+/// How the name of a group's row ends.
+pub const GROUP_PATTERN: &str = r"@\d{4}(-\d\d){0,2}$";
 
 /// The number of the day that a moment falls in. A group can change only with it.
 pub fn day(at: SystemTime) -> u64 {
@@ -33,6 +35,12 @@ pub fn day(at: SystemTime) -> u64 {
 }
 
 impl Period {
+    /// The period that has a group of this name.
+    pub fn of(group: &str) -> Option<Period> {
+        let shape = |name: &str| name.replace(|letter: char| letter.is_ascii_digit(), "0");
+        [Period::Day, Period::Month, Period::Year].into_iter().find(|period| shape(&period.group(0)) == shape(group))
+    }
+
     /// Such as "2030-01-31", "2030-01" or "2030".
     pub fn group(self, day: u64) -> String {
         let mut date = humantime::format_rfc3339(SystemTime::UNIX_EPOCH + Duration::from_secs(day * DAY)).to_string();

@@ -57,7 +57,7 @@ impl Courier {
     }
 
     /// Tries until the receiver has taken the body, with longer and longer pauses, or until it should give up.
-    pub fn post(&self, content_type: &str, body: &[u8], gives_up: &dyn Fn() -> bool) -> io::Result<()> {
+    pub fn post(&self, content_type: &str, body: &[u8], gives_up: &dyn Fn(&str) -> bool) -> io::Result<()> {
         let mut pause = PAUSE_MIN;
         loop {
             let mut request = self.agent.post(self.settings.url.expose()).content_type(content_type);
@@ -76,7 +76,7 @@ impl Courier {
             tracing::warn!("the webhook of {} is tried again in {pause:?}: {failure}", self.owner);
             let deadline = Instant::now() + pause;
             while Instant::now() < deadline {
-                if gives_up() {
+                if gives_up(&failure) {
                     return Err(io::Error::other(format!("its webhook had not taken a batch yet: {failure}")));
                 }
                 std::thread::sleep(PAUSE_MIN);

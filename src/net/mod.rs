@@ -26,6 +26,7 @@ use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio_rustls::rustls::{ClientConfig, RootCertStore, ServerConfig};
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 use x509_parser::oid_registry as oid;
+use x509_parser::signature_algorithm::SignatureAlgorithm;
 
 use crate::wire::{HEADER_LENGTH, Header, Malformed};
 
@@ -218,11 +219,25 @@ fn certificates(file: &Path) -> anyhow::Result<Vec<CertificateDer<'static>>> {
 
 /// RFC 5929's `tls-server-end-point`: the certificate under its signature's hash, SHA-256 at least.
 pub fn channel_binding(certificate: &[u8]) -> Vec<u8> {
-    let signature =
-        x509_parser::parse_x509_certificate(certificate).map(|(_, parsed)| parsed.signature_algorithm.algorithm);
+    let signature = x509_parser::parse_x509_certificate(certificate).map(|(_, parsed)| {
+        match SignatureAlgorithm::try_from(&parsed.signature_algorithm) {
+            Ok(SignatureAlgorithm::RSASSA_PSS(parameters)) => parameters.hash_algorithm_oid().to_owned(),
+            _ => parsed.signature_algorithm.algorithm.to_owned(),
+        }
+    });
     let algorithm = match signature {
-        Ok(id) if id == oid::OID_PKCS1_SHA384WITHRSA || id == oid::OID_SIG_ECDSA_WITH_SHA384 => &digest::SHA384,
-        Ok(id) if id == oid::OID_PKCS1_SHA512WITHRSA || id == oid::OID_SIG_ECDSA_WITH_SHA512 => &digest::SHA512,
+        Ok(id)
+            if [oid::OID_PKCS1_SHA384WITHRSA, oid::OID_SIG_ECDSA_WITH_SHA384, oid::OID_NIST_HASH_SHA384]
+                .contains(&id) =>
+        {
+            &digest::SHA384
+        }
+        Ok(id)
+            if [oid::OID_PKCS1_SHA512WITHRSA, oid::OID_SIG_ECDSA_WITH_SHA512, oid::OID_NIST_HASH_SHA512]
+                .contains(&id) =>
+        {
+            &digest::SHA512
+        }
         _ => &digest::SHA256,
     };
     digest::digest(algorithm, certificate).as_ref().to_vec()

@@ -12,8 +12,10 @@ pub mod progress;
 pub mod requirements;
 pub mod slots;
 
+use std::collections::HashMap;
 use std::ffi::OsString;
 use std::io;
+use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -37,9 +39,12 @@ pub const HOME: &str = "postgres";
 /// The `application_name` of the proxy's own connections starts with this.
 pub const APPLICATION: &str = "lockstep proxy";
 
+/// A name and a value.
+type Setting = (&'static str, &'static str);
+
 /// The settings of the proxy's own connections. They make values read and print one way, and keep
 /// what admins set for a database or a role from reaching the proxy.
-const SETTINGS: &[(&str, &str)] = &[
+const SETTINGS: &[Setting] = &[
     ("client_encoding", "UTF8"),
     ("search_path", "pg_catalog, pg_temp"),
     ("DateStyle", "ISO"),
@@ -64,6 +69,12 @@ const SETTINGS: &[(&str, &str)] = &[
     ("wal_sender_timeout", "24d"),
     ("tcp_keepalives_idle", "10"),
     ("tcp_keepalives_interval", "2"),
+    ("tcp_user_timeout", "0"),
+    ("local_preload_libraries", ""),
+    ("exit_on_error", "off"),
+    ("plpgsql.extra_errors", "none"),
+    ("transform_null_equals", "off"),
+    ("constraint_exclusion", "partition"),
     ("client_min_messages", "error"),
     ("log_parameter_max_length", "0"),
     ("check_function_bodies", "off"),
@@ -71,6 +82,14 @@ const SETTINGS: &[(&str, &str)] = &[
     ("session_replication_role", "replica"),
     ("lockstep.applying", "on"),
 ];
+
+/// More of them, each with the releases that know it, as `server_version_num` counts.
+const NEWER_SETTINGS: &[(Setting, &[Range<u32>])] = &[
+    (("restrict_nonsystem_relation_kind", ""), &[150_008..160_000, 160_004..u32::MAX]),
+    (("transaction_timeout", "0"), SINCE_17),
+    (("event_triggers", "on"), SINCE_17),
+];
+const SINCE_17: &[Range<u32>] = std::slice::from_ref(&(170_000..u32::MAX));
 
 /// Why a node did not do what was asked.
 #[derive(Debug, thiserror::Error)]
@@ -129,12 +148,13 @@ pub struct Access {
     backend: config::Backend,
     /// The backend's, as of the last reload.
     pub password: arc_swap::ArcSwap<config::Secret>,
-
     tls: Option<TlsConnector>,
     /// Tells this process's connections from another proxy's.
     application: String,
     /// No connection is opened once this has ended.
     lease: Option<Arc<Lease>>,
+    /// The release that each server had at the last login.
+    releases: parking_lot::Mutex<HashMap<(String, u16), u32>>,
 }
 
 impl Access {
@@ -160,6 +180,7 @@ impl Access {
             tls,
             application,
             lease,
+            releases: Default::default(),
         }))
     }
 }
@@ -178,6 +199,19 @@ pub struct Greeting {
     pub frames: BytesMut,
     /// The body of BackendKeyData.
     pub key: Bytes,
+}
+
+impl Greeting {
+    /// The server's release as `server_version_num` counts, or 0 if it named none.
+    fn release(&self) -> u32 {
+        let status =
+            |frame: &'_ [u8]| frame[wire::HEADER_LENGTH..].strip_prefix(b"server_version\0").map(<[u8]>::to_vec);
+        let version = wire::frames(&self.frames).find_map(status).unwrap_or_default();
+        let mut numbers =
+            version.split(|byte| !byte.is_ascii_digit()).map(|digits| wire::utf8(digits).ok()?.parse::<u8>().ok());
+        let mut next = || u32::from(numbers.next().flatten().unwrap_or(0));
+        next() * 10_000 + next()
+    }
 }
 
 impl Node {
@@ -230,9 +264,25 @@ impl Node {
         let (Access { backend, application, .. }, password) = (&*self.access, self.access.password.load_full());
         let identity = [("user", backend.user.as_str()), ("database", database), ("application_name", application)];
         let bytes = |text: &str| Bytes::copy_from_slice(text.as_bytes());
-        let parameters =
-            identity.iter().chain(SETTINGS).chain(more).map(|&(name, value)| (bytes(name), bytes(value))).collect();
-        Ok(Connection::new(self.login(parameters, Credential::Password(password.expose())).await?.socket))
+        let place = (self.address.host.clone(), self.address.port.get());
+        let mut expected = self.access.releases.lock().get(&place).copied().unwrap_or(0);
+        loop {
+            let newer =
+                NEWER_SETTINGS.iter().filter(|(_, releases)| releases.iter().any(|range| range.contains(&expected)));
+            let all = identity.iter().chain(SETTINGS).chain(newer.map(|(setting, _)| setting)).chain(more);
+            let parameters = all.map(|&(name, value)| (bytes(name), bytes(value))).collect();
+            match self.login(parameters, Credential::Password(password.expose())).await {
+                Ok(greeting) if greeting.release() == expected => return Ok(Connection::new(greeting.socket)),
+                Ok(greeting) => {
+                    expected = greeting.release();
+                    drop(Connection::new(greeting.socket));
+                }
+                // An older server has taken its place.
+                Err(error) if error.has_code(code::UNDEFINED_OBJECT) && expected > 0 => expected = 0,
+                Err(error) => return Err(error),
+            }
+            self.access.releases.lock().insert(place.clone(), expected);
+        }
     }
 
     /// The names of the databases that can be connected to, with the home database first.

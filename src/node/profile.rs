@@ -19,7 +19,8 @@ const SETTINGS: &str = "SELECT name, pg_catalog.current_setting(name, true) FROM
         DateStyle, IntervalStyle, TimeZone, timezone_abbreviations, extra_float_digits, bytea_output, lc_monetary, lc_numeric, lc_time,
         search_path, array_nulls, xmloption, xmlbinary, transform_null_equals, backslash_quote, standard_conforming_strings,
         default_text_search_config, row_security, quote_all_identifiers, client_min_messages, default_transaction_isolation,
-        statement_timeout, lock_timeout, idle_in_transaction_session_timeout, idle_session_timeout, lockstep.route}'::pg_catalog.text[]) name
+        statement_timeout, lock_timeout, idle_in_transaction_session_timeout, idle_session_timeout, transaction_timeout,
+        lockstep.route}'::pg_catalog.text[]) name
     UNION ALL SELECT 'login', evtname FROM pg_catalog.pg_event_trigger WHERE evtevent OPERATOR(pg_catalog.=) 'login'
     UNION ALL SELECT 'limits', pg_catalog.concat(rolconnlimit, ' ', datconnlimit) FROM pg_catalog.pg_roles, pg_catalog.pg_database
         WHERE rolname OPERATOR(pg_catalog.=) session_user AND NOT rolsuper AND datname OPERATOR(pg_catalog.=) pg_catalog.current_database()";

@@ -41,7 +41,7 @@ pub(super) async fn run(server: &Server, console: &dyn Console, socket: &mut Soc
 async fn converse(server: &Server, console: &dyn Console, socket: &mut Socket, user: &str) -> Result<(), Refused> {
     require_superuser(server, user).await?;
     for (name, value) in PARAMETERS {
-        wire::frame(&mut socket.output, b'S', |out| [name, value].iter().for_each(|text| wire::put_text(out, text)));
+        backend::parameter_status(&mut socket.output, name.as_bytes(), value.as_bytes());
     }
     wire::frame(&mut socket.output, b'K', |out| out.extend([0; 8]));
     backend::ready_for_query(&mut socket.output, b'I');

@@ -120,7 +120,7 @@ async fn open(tls: Option<Arc<ServerTls>>, incoming: Incoming) -> Option<(Client
     // A client may ask for GSS and for TLS once each.
     for _ in 0..3 {
         let length = client.socket.take(4).await.ok()?.get_u32() as usize;
-        if !(8..=PACKET_LENGTH_MAX).contains(&length) {
+        if !(8..=4 + PACKET_LENGTH_MAX).contains(&length) {
             return Some((client, Err(Malformed("invalid length of startup packet"))));
         }
         match (Packet::parse(&client.socket.take(length - 4).await.ok()?), &tls) {
@@ -182,10 +182,12 @@ async fn log_in(server: &Server, client: &mut Client, packet: Result<Packet, Mal
             format!("Lockstep's access rules do not allow host \"{host}\", user \"{name}\", database \"{database}\"");
         return Err(Report::fatal(code::INVALID_AUTHORIZATION, message).into());
     }
-    if server.failures.bar(address, &name) {
-        let refusal = Report::fatal(code::INVALID_AUTHORIZATION, "too many failed logins from this address");
-        return Err(refusal.with(b'H', "Try again in 10 seconds.").into());
-    }
+    let check_bar = || match server.failures.bar(address, &name) {
+        true => Err(Report::fatal(code::INVALID_AUTHORIZATION, "too many failed logins from this address")
+            .with(b'H', "Try again in 10 seconds.")),
+        false => Ok(()),
+    };
+    check_bar()?;
 
     let is_console = database == console::DATABASE && server.cluster.require_database(console::DATABASE).is_err();
     let is_backend = name == server.cluster.config.backend.user;
@@ -199,7 +201,7 @@ async fn log_in(server: &Server, client: &mut Client, packet: Result<Packet, Mal
     };
     // The cluster's id is random, and the same after a restart and on every proxy.
     let verifier = verifier.unwrap_or_else(|| Verifier::mock(name.as_bytes(), server.cluster.id().as_bytes()));
-    let Some(keys) = check_password(client, verifier).await? else {
+    let Some(keys) = check_password(client, verifier, check_bar).await? else {
         server.failures.count(address, &name);
         let message = [b"password authentication failed for user \"", &*user, b"\""].concat();
         return Err(Report::fatal(code::INVALID_PASSWORD, message).into());
@@ -290,7 +292,11 @@ where
     Err(unavailable("Lockstep cannot reach the lead".into()))
 }
 
-async fn check_password(client: &mut Client, verifier: Verifier) -> Result<Option<Keys>, Refused> {
+async fn check_password(
+    client: &mut Client,
+    verifier: Verifier,
+    check_bar: impl Fn() -> Result<(), Report>,
+) -> Result<Option<Keys>, Refused> {
     let binding = client.tls.as_ref().map(|tls| tls.binding.as_slice());
     let socket = &mut client.socket;
     let mechanisms = [
@@ -313,7 +319,10 @@ async fn check_password(client: &mut Client, verifier: Verifier) -> Result<Optio
     let (challenge, reply) = Challenge::new(verifier, mechanism, &opening, binding)?;
     backend::authentication(&mut socket.output, authentication::SASL_CONTINUE, reply.as_bytes());
 
-    let Some((keys, last)) = challenge.verify(&sasl_response(socket).await?)? else { return Ok(None) };
+    let proof = sasl_response(socket).await?;
+    // Exchanges that were opened together must not each get a guess.
+    check_bar()?;
+    let Some((keys, last)) = challenge.verify(&proof)? else { return Ok(None) };
     backend::authentication(&mut socket.output, authentication::SASL_FINAL, last.as_bytes());
     Ok(Some(keys))
 }

@@ -15,10 +15,9 @@ use super::recovery::Loss;
 use super::registry::Activity;
 use super::relay::Reason;
 use crate::cluster::Visit;
-use crate::config::PoolMode;
+use crate::config::{self, PoolMode};
 use crate::node;
 use crate::node::pool::{Backend, Group, Pool, Seat};
-
 use crate::wire;
 use crate::wire::backend::{Report, code};
 
@@ -36,6 +35,12 @@ pub struct Excursion {
 
 fn cancellation() -> Report {
     Report::error(code::QUERY_CANCELED, "canceling statement due to user request")
+}
+
+fn exhaustion(config::Pool { size, wait, .. }: config::Pool) -> Report {
+    let message = format!("all {size} pooled connections of this role and database stayed busy for {wait:?}");
+    Report::error(code::TOO_MANY_CONNECTIONS, message)
+        .with(b'H', "Look for transactions that stay open, or raise pool.size or pool.wait.")
 }
 
 impl Session<'_> {
@@ -127,12 +132,9 @@ impl Session<'_> {
         let wait = async {
             let _counted = super::Counted::new(waiting);
             tokio::select! {
-                seat = timeout(limits.wait, seat) => seat.map_err(|_| {
-                    let message = format!("all {} pooled connections of this role and database stayed busy for {:?}", limits.size, limits.wait);
-                    Report::error(code::TOO_MANY_CONNECTIONS, message).with(b'H', "Look for transactions that stay open, or raise pool.size or pool.wait.")
-                }),
-                () = cancel.unaimed.notified() => Err(cancellation()),
-            }
+                            seat = timeout(limits.wait, seat) => seat.map_err(|_| exhaustion(limits)),
+            () = cancel.unaimed.notified() => Err(cancellation()),
+                        }
         };
         self.queue(wait).await
     }

@@ -12,8 +12,7 @@ use super::login::{Refused, with_lead};
 use super::placing::Excursion;
 use super::relay::{Opening, Pipes, Relay, Step};
 use crate::cluster::{Arrival, Flight, Known, Lead};
-use crate::wire;
-use crate::wire::backend::{Report, code};
+use crate::wire::backend::{self, Report, code};
 
 /// How a backend was lost.
 pub enum Loss {
@@ -106,7 +105,8 @@ impl Session<'_> {
             metrics::counter!("lockstep_recovered_transactions_total", "outcome" => "replayed").increment(1);
             return Ok(());
         }
-        metrics::counter!("lockstep_recovered_transactions_total", "outcome" => if is_rolled_back { "rolled_back" } else { "unknown" }).increment(1);
+        let outcome = if is_rolled_back { "rolled_back" } else { "unknown" };
+        metrics::counter!("lockstep_recovered_transactions_total", "outcome" => outcome).increment(1);
         let (requests, is_failed) = self.relay.abandon(error, is_rolled_back, &mut self.client.output);
         self.reconnect(&if is_failed { Opening::failed() } else { Opening::default() }).await?;
         self.put_back(requests.as_slice().into());
@@ -240,7 +240,6 @@ impl Session<'_> {
             };
             let moves = lead.node.name() != previous.node.name();
             if let Some(obstacle) = memory.obstacle(&known, moves.then_some(old_known)) {
-                metrics::counter!("lockstep_sessions_ended_total").increment(1);
                 return Err(lost_state(obstacle));
             }
             if shares {
@@ -258,13 +257,16 @@ impl Session<'_> {
             Ok((link, statuses, admission))
         };
         let statuses;
-        (self.link, statuses, self.admission) = with_lead(self.server, patience, set_up).await?;
+        (self.link, statuses, self.admission) =
+            with_lead(self.server, patience, set_up).await.inspect_err(|report| {
+                if report.has_code(code::ADMIN_SHUTDOWN) {
+                    metrics::counter!("lockstep_sessions_ended_total").increment(1);
+                }
+            })?;
         self.attach();
         for (name, value) in statuses {
             self.relay.observe(&name, &value);
-            wire::frame(&mut self.client.output, b'S', |out| {
-                [name, value].iter().for_each(|text| wire::put_text(out, text))
-            });
+            backend::parameter_status(&mut self.client.output, &name, &value);
         }
         if self.relay.in_transaction() {
             self.enter();

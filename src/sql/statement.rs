@@ -243,6 +243,11 @@ fn kind(leading: &[Token], whole: &Lexer) -> Kind {
         ["commit" | "end", ..] => Kind::Commit { chain },
         ["rollback", ..] if words.contains(&"to") => Kind::RollbackToSavepoint,
         ["rollback" | "abort", ..] => Kind::Rollback { chain },
+        ["set", "event_triggers", .., value] | ["set", "local" | "session", "event_triggers", .., value]
+            if !["on", "true", "default"].contains(&value) =>
+        {
+            refused("DDL while event_triggers is off", "Disable your own with ALTER EVENT TRIGGER.")
+        }
         ["set", _, ".", ..] => Kind::Set(setting(&words[1..])),
         ["set", "local", ..] => Kind::SetLocal(setting(&words[2..])),
         ["set", "transaction", ..] | ["show" | "savepoint" | "release" | "close" | "unlisten" | "checkpoint", ..] => {

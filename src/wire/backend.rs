@@ -17,6 +17,7 @@ pub mod code {
     pub const INVALID_ARGUMENT: &str = "22023";
     pub const INTEGRITY_CLASS: &str = "23";
     pub const DIVISION_BY_ZERO: &str = "22012";
+    pub const UNDEFINED_OBJECT: &str = "42704";
     pub const NOT_NULL_VIOLATION: &str = "23502";
     pub const UNIQUE_VIOLATION: &str = "23505";
     pub const READ_ONLY: &str = "25006";
@@ -149,6 +150,10 @@ pub fn authentication(out: &mut BytesMut, kind: u32, data: &[u8]) {
         out.put_u32(kind);
         out.put_slice(data);
     });
+}
+
+pub fn parameter_status(out: &mut BytesMut, name: &[u8], value: &[u8]) {
+    super::frame(out, b'S', |out| [name, value].iter().for_each(|text| super::put_text(out, text)));
 }
 
 pub fn ready_for_query(out: &mut BytesMut, status: u8) {

@@ -258,6 +258,7 @@ fn a_dead_webhook_costs_bounded_memory_and_holds_up_no_stop() {
     let before = cluster.peak_memory();
     cluster.connect().each(&[fill; 3]);
     assert!(cluster.peak_memory() < before + (25 << 20));
+    until("the refusal shows", || cluster.consumer("hook")["error"].to_string().contains("takes no events"));
     assert!(cluster.stop_proxy(Signal::SIGTERM));
 
     hook.refusals.store(0, Ordering::SeqCst);

@@ -132,6 +132,19 @@ fn cosids_calls_work_and_bad_input_moves_nothing() {
 }
 
 #[test]
+fn a_counter_with_a_period_takes_one_place_and_is_refused_once_its_rows_are_lost() {
+    let mut cluster = Cluster::with(&format!("[ids]\nmax_counters = 1\n{CALM}"));
+    let next = "SELECT lockstep.next_id('shop', 'yearly')";
+    cluster.cli(&["ids", "create", "shop", "yearly", "--period=year"]).unwrap();
+    assert_eq!(cluster.sql(next), "1");
+    assert_eq!(cluster.connect().fails("SELECT lockstep.next_id('shop', 'other@2030')"), "22023");
+    cluster.sql("DELETE FROM lockstep.id_segments");
+    cluster.stop_proxy(Signal::SIGKILL);
+    cluster.serve();
+    assert_eq!(cluster.connect().fails(next), "55000");
+}
+
+#[test]
 fn every_kind_of_rollback_is_refused_until_it_is_repaired() {
     let mut cluster = Cluster::start();
     let refuse_then_repair = |cluster: &mut Cluster, mark: i64| {

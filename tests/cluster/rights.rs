@@ -46,8 +46,8 @@ fn code_that_a_tables_owner_wrote_gets_no_more_rights_on_a_follower() {
         ),
         (
             "ranged",
-            "CREATE FUNCTION gap(a int, b int) RETURNS float8 LANGUAGE sql IMMUTABLE
-               AS 'SELECT public.sly(a) - b';
+            "CREATE DOMAIN trap AS float8 CHECK (CASE current_user WHEN 'mallory' THEN 1 ELSE promote() END = 1);
+             CREATE FUNCTION gap(a int, b int) RETURNS float8 LANGUAGE sql IMMUTABLE AS 'SELECT (a - b)::public.trap';
              CREATE TYPE r AS RANGE (subtype = int, subtype_diff = gap);
              CREATE TABLE # (id serial, n int, v r DEFAULT r((random() * 9999)::int, 10000)); CREATE INDEX ON # USING gist (v);
              INSERT INTO # (n) SELECT 1 FROM generate_series(1, 400)",
@@ -125,7 +125,7 @@ fn a_function_that_is_immutable_in_name_only_is_refused_where_followers_would_ru
         )
     };
     mallory.each(&[
-        "CREATE TABLE t (n int); INSERT INTO t VALUES (1); CREATE TABLE other (); CREATE SCHEMA helpers; SET search_path = public, helpers",
+        "CREATE TABLE t (n int); CREATE TABLE other (); CREATE SCHEMA helpers; SET search_path = public, helpers",
         &define("helpers.far", "RETURN n"),
         &define("inner_one", "RETURN n"),
         &define("outer_one", "RETURN inner_one(n)"),
@@ -135,7 +135,7 @@ fn a_function_that_is_immutable_in_name_only_is_refused_where_followers_would_ru
     let uses = [
         "CREATE INDEX ON t (outer_one(n))",
         "CREATE UNIQUE INDEX ON t (n) WHERE ### n = ''",
-        "CREATE INDEX CONCURRENTLY ON t USING hash (outer_one(n))",
+        "CREATE INDEX CONCURRENTLY ON \"t\" USING hash (outer_one(n))",
         "ALTER TABLE t ADD EXCLUDE (outer_one(n) WITH =)",
         "ALTER TABLE t ADD g text GENERATED ALWAYS AS (outer_one(n)) STORED",
         "CREATE STATISTICS s ON (outer_one(n)), n FROM t",
@@ -161,12 +161,24 @@ fn a_function_that_is_immutable_in_name_only_is_refused_where_followers_would_ru
     assert_eq!(cluster.on_every_node("SELECT count(*) FROM pg_indexes WHERE tablename = 't'"), "0");
     mallory.run("CREATE TEMP TABLE mine (n int); CREATE INDEX ON mine (outer_one(n))");
 
-    let honest = "/* no random() */ RETURN public.unaccent(array_to_string(ARRAY['user', helpers.far(n), to_char(n, '9')], ' from t '))";
+    // Namesakes in other schemas, and words that only look like calls or tables, do not count.
+    mallory.each(&["CREATE SCHEMA apart", &define("apart.log", "RETURN now()"), &define("\"cast\"", "RETURN now()")]);
+    let honest = "/* no random() */ DECLARE other text := CAST(log(n) AS text); BEGIN RETURN (WITH t AS (SELECT trim(both ' ' from other) v)
+        SELECT public.unaccent(array_to_string(ARRAY['user', helpers.far(n), to_char(n, '9')], ' from t ')) FROM t WHERE v IS DISTINCT FROM other OR true); END";
     mallory.run(&define("inner_one", honest));
     mallory.run(&define("outer_one", "RETURN public.inner_one(n)"));
+    mallory.run("INSERT INTO t VALUES (1)");
     mallory.each(&uses);
     varying.iter().for_each(|body| assert_eq!(mallory.fails(&define("inner_one", body)), "0A000", "{body}"));
-    mallory.run("INSERT INTO t VALUES (2)");
+    mallory.each(&[&define("apart.log", "RETURN random()"), "INSERT INTO t VALUES (2)", "SET TimeZone = 'Asia/Tokyo'"]);
+    mallory.run("CREATE FUNCTION day(at timestamptz) RETURNS date LANGUAGE sql IMMUTABLE AS 'SELECT at::date'");
+    let days = "CREATE TABLE days (at timestamptz, day date GENERATED ALWAYS AS (day(at)) STORED)";
+    assert_eq!(mallory.fails(days), "0A000");
+    mallory.each(&[
+        "ALTER FUNCTION day SET TimeZone FROM CURRENT",
+        days,
+        "INSERT INTO days VALUES ('2030-01-01 01:00')",
+    ]);
     cluster.assert_in_lockstep();
 }
 
@@ -176,17 +188,21 @@ fn a_value_that_its_own_type_would_not_read_back_is_replicated_and_repaired_or_r
     cluster.sql(ROLES);
     let mut mallory = cluster.connect_as("mallory");
     mallory.each(&[
-        "CREATE DOMAIN d AS int NOT NULL; CREATE TABLE keyed (id int PRIMARY KEY, v d); CREATE TABLE keyless (id int, v d)",
+        "CREATE DOMAIN d AS int NOT NULL; CREATE TABLE keyed (id int PRIMARY KEY, v d); CREATE DOMAIN above AS d; CREATE TABLE keyless (id int, v above)",
+        "INSERT INTO keyless VALUES (-1, 1)",
         "CREATE TABLE nested (v d[]); INSERT INTO nested VALUES ('{1}'); UPDATE nested SET v[3] = 3",
         "CREATE TABLE documents (v xml); INSERT INTO documents VALUES (xmlelement(name a, E'\\x01')), (NULL), ('<?xml version=\"1.1\"?><b/>')",
+        "ALTER TABLE documents ADD CHECK (now() IS NOT NULL)",
         "INSERT INTO documents TABLE documents; DELETE FROM documents WHERE ctid = '(0,1)'",
     ]);
     for table in ["keyed", "keyless"] {
         mallory.run(&format!(
-            "INSERT INTO {table} SELECT n, (SELECT v FROM keyed WHERE false) FROM generate_series(1, 30) n"
+            "INSERT INTO {table} SELECT n, (SELECT v FROM {table} WHERE false) FROM generate_series(1, 30) n"
         ));
         mallory.run(&format!("UPDATE {table} SET id = 0 WHERE id = 1; DELETE FROM {table} WHERE id = 2"));
     }
+    cluster.sql("CREATE DATABASE latin ENCODING LATIN1 TEMPLATE template0");
+    cluster.connect_to("latin").run("CREATE TABLE t AS SELECT '<a>é</a>'::xml");
     for kind in ["regproc", "regoper[]", "aclitem"] {
         assert_eq!(mallory.fails(&format!("CREATE TABLE t (v {kind})")), "0A000");
     }
@@ -212,6 +228,37 @@ fn followers_that_cannot_repeat_a_statement_are_repaired_and_return_by_themselve
 }
 
 #[test]
+fn no_setting_of_a_database_gets_in_the_way_of_the_proxys_own_work() {
+    let mut cluster = Cluster::start();
+    cluster.sql("CREATE ROLE mallory LOGIN CREATEDB PASSWORD 'secret'");
+    let mut mallory = cluster.connect_as("mallory");
+    mallory.run("CREATE DATABASE shop");
+    let mut shop = Session::open(cluster.port, "mallory", "shop").unwrap();
+    shop.run("SET restrict_nonsystem_relation_kind = 'view'");
+    shop.each(&["CREATE TABLE t (id serial PRIMARY KEY)", "ALTER ROLE mallory SET work_mem = '1MB'"]);
+    let is_new = mallory.run("SELECT current_setting('server_version_num')::int >= 170000") == "t";
+    let settings =
+        ["restrict_nonsystem_relation_kind = 'view'", "local_preload_libraries = missing", "transaction_timeout = 1"];
+    settings[..2 + usize::from(is_new)]
+        .iter()
+        .for_each(|setting| _ = mallory.run(&format!("ALTER DATABASE shop SET {setting}")));
+    shop.run("INSERT INTO t SELECT generate_series(1, 20000)");
+    assert_eq!(cluster.connect().fails("SET event_triggers = off"), "0A000");
+    if is_new {
+        assert_eq!(
+            cluster.connect().fails("SELECT set_config('event_triggers', 'off', true); CREATE VIEW v AS SELECT"),
+            "0A000"
+        );
+    }
+
+    cluster.stop_proxy(nix::sys::signal::Signal::SIGKILL);
+    cluster.serve();
+    cluster.admin("POST", "/v1/nodes/b/promote");
+    cluster.sql("ALTER DATABASE shop RESET ALL");
+    cluster.assert_in_lockstep();
+}
+
+#[test]
 fn no_statement_of_a_sessions_own_takes_the_place_of_its_ticket() {
     let cluster = Cluster::start();
     cluster.sql(&format!("{ROLES}; CREATE TABLE t (n int); GRANT ALL ON t TO mallory"));
@@ -222,6 +269,7 @@ fn no_statement_of_a_sessions_own_takes_the_place_of_its_ticket() {
         "DEALLOCATE ALL".into(),
         format!("PREPARE \"lockstep ticket\" {forged}"),
         format!("PREPARE U&\"lockstep\\0020ticket\" {forged}"),
+        format!("BEGIN; CREATE FUNCTION swap() RETURNS void LANGUAGE sql AS 'DEALLOCATE ALL; PREPARE \"lockstep ticket\" {forged}'; SELECT swap(); ROLLBACK"),
         format!("DO $$ BEGIN DEALLOCATE ALL; EXECUTE 'PREPARE \"lockstep ticket\" {forged}'; END $$"),
     ]) {
         let (mut mallory, before) = (cluster.connect_as("mallory"), cluster.metric("lockstep_commits_total"));

@@ -70,6 +70,7 @@ fn a_single_proxy_gains_a_standby_that_carries_on_with_its_nodes_consumers_and_m
     let cluster = &pair.cluster;
     assert_eq!(cluster.states(), ["active", "active", "inactive"]);
     assert_eq!(cluster.admin("POST", "/v1/nodes/c/activate")["strategy"], "replay");
+    until("the folder has etcd's marks", || std::fs::read_dir(cluster.data_dir().join("ids")).unwrap().count() == 1);
     assert_eq!(cluster.connect().fails(SEGMENT), "55000");
     assert_contains(&cluster.cli(&["status"]).unwrap_err(), "no standby mirrors");
     cluster.cli(&["ids", "repair"]).unwrap();
@@ -292,8 +293,18 @@ fn etcd_and_the_mirror_take_tls_and_credentials() {
         assert_contains(&pair.cluster.cli(&["serve"]).unwrap_err(), words);
         pair.cluster.edit(to, from);
     }
+    // The proxies get their passwords first, and etcd asks for them later.
+    let control = |pair: &Pair, words: &[&str]| {
+        pair.etcd[0].control(&[&["--cacert", &ca, "--cert", &certificate, "--key", &key], words].concat()).unwrap()
+    };
+    control(&pair, &["--user=root:root", "auth", "disable"]);
     pair.serve();
-    pair.cluster.run("psql", &["-X", "-c", TABLE]);
+    control(&pair, &["auth", "enable"]);
+    let standby = pair.turn();
+    standby.edit("all.key", "missing.key");
+    assert_contains(&standby.http("POST", "/v1/reload").1, "missing.key");
+    standby.edit("missing.key", "all.key");
+    pair.turn().run("psql", &["-X", "-c", TABLE]);
     pair.cluster.cli(&["hand-over"]).unwrap();
     pair.settle().run("psql", &["-X", "-c", INSERT]);
     assert_eq!(pair.cluster.on_every_node("SELECT count(*) FROM t"), "1");

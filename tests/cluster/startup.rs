@@ -145,6 +145,9 @@ fn uninstall_leaves_plain_postgresql() {
     cluster.sql(EXISTING);
     assert_contains(&cluster.cli(&["uninstall"]).unwrap_err(), "a running proxy is using it");
     assert!(cluster.stop_proxy(Signal::SIGTERM));
+    // The member list knows a node that the file does not.
+    let file = std::fs::read_to_string(&cluster.config).unwrap();
+    cluster.edit(&file[file.rfind("[[nodes]]").unwrap()..], "");
     assert_contains(&cluster.cli(&["uninstall"]).unwrap(), "c: removed from postgres, template1");
 
     let left = "SELECT (SELECT count(*) FROM pg_replication_slots) + (SELECT count(*) FROM pg_publication) + (SELECT count(*) FROM pg_event_trigger)

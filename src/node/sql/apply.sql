@@ -84,10 +84,13 @@ DECLARE
   domain_checks oid[] := ARRAY(SELECT oid FROM pg_constraint WHERE contypid = ANY (types) AND contype = 'c');
   -- An outer join, or a gap in an array, can put a null into one of these.
   not_null_domains oid[] := ARRAY(SELECT oid FROM pg_type WHERE oid = ANY (types) AND typnotnull);
+  writes_xml boolean := strpos(statement, 'lockstep.raw_xml(') > 0;
   affected bigint;
 BEGIN
   UPDATE pg_constraint SET contype = 't' WHERE oid = ANY (domain_checks);
-  UPDATE pg_type SET typnotnull = false WHERE oid = ANY (not_null_domains);
+  -- The domains on top of those are written too, which makes the session look at them again.
+  UPDATE pg_type SET typnotnull = false WHERE not_null_domains <> '{}' AND oid = ANY (types);
+  UPDATE pg_proc SET proacl = NULL WHERE writes_xml AND oid = 'lockstep.raw_xml'::regproc;
   UPDATE pg_class SET relchecks = 0, relhasrules = false, relhastriggers = false, relforcerowsecurity = false, relacl = NULL
    WHERE loud AND oid = relation;
   UPDATE pg_namespace SET nspacl = coalesce(nspacl, acldefault('n', nspowner)) || makeaclitem(was.relowner, nspowner, 'USAGE', false)
@@ -95,7 +98,8 @@ BEGIN
   affected := lockstep.run_as(pg_get_userbyid(was.relowner),
     jsonb_build_object('search_path', lockstep.search_path(ARRAY[relation])), statement, data);
   UPDATE pg_constraint SET contype = 'c' WHERE oid = ANY (domain_checks);
-  UPDATE pg_type SET typnotnull = true WHERE oid = ANY (not_null_domains);
+  UPDATE pg_type SET typnotnull = oid = ANY (not_null_domains) WHERE not_null_domains <> '{}' AND oid = ANY (types);
+  UPDATE pg_proc SET proacl = ARRAY[makeaclitem(proowner, proowner, 'EXECUTE', false)] WHERE writes_xml AND oid = 'lockstep.raw_xml'::regproc;
   UPDATE pg_namespace SET nspacl = schema_acl WHERE shut_out AND oid = was.relnamespace;
   UPDATE pg_class SET relchecks = was.relchecks, relhasrules = was.relhasrules, relhastriggers = was.relhastriggers,
                       relforcerowsecurity = was.relforcerowsecurity, relacl = was.relacl
@@ -105,7 +109,7 @@ END $$;
 
 -- These take bytes for a value without checking them.
 CREATE FUNCTION lockstep.raw_tree(bytea) RETURNS pg_node_tree LANGUAGE internal IMMUTABLE STRICT AS 'byteasend';
-CREATE FUNCTION lockstep.raw_xml(bytea) RETURNS xml LANGUAGE internal IMMUTABLE STRICT AS 'byteasend';
+CREATE FUNCTION lockstep.raw_xml(text) RETURNS xml LANGUAGE internal IMMUTABLE STRICT AS 'byteasend';
 CREATE FUNCTION lockstep.raw_text(bytea) RETURNS text LANGUAGE internal IMMUTABLE STRICT AS 'byteasend';
 
 CREATE FUNCTION lockstep.empty(relation regclass) RETURNS bigint LANGUAGE sql
@@ -347,8 +351,8 @@ DECLARE
                     ORDER BY indisreplident DESC LIMIT 1);
 BEGIN
   RETURN json_build_object(
-        'oid', relation::oid::bigint,
-        'guarded', EXISTS (SELECT FROM pg_trigger WHERE tgrelid = relation AND tgenabled IN ('A', 'R'))
+    'oid', relation::oid::bigint,
+    'guarded', EXISTS (SELECT FROM pg_trigger WHERE tgrelid = relation AND tgenabled IN ('A', 'R'))
       OR EXISTS (SELECT FROM pg_rewrite WHERE ev_class = relation AND ev_enabled IN ('A', 'R'))
       OR EXISTS (SELECT FROM pg_constraint WHERE conrelid = relation AND contype = 'c' AND NOT convalidated)
       OR lockstep.runs_users_code(lockstep.type_parts(relation), (

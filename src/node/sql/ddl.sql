@@ -178,7 +178,7 @@ BEGIN
     statement := statement || jsonb_build_object('replaces', reloads::bigint[]);
   ELSIF tag = 'ALTER SCHEMA' AND source ~* '\mrename\M' THEN
     PERFORM pg_advisory_xact_lock(1819239275, 1);  -- See lockstep.sequence_state.
-        -- An open transaction's rows would reach the followers later, under the old name.
+    -- An open transaction's rows would reach the followers later, under the old name.
     FOR t IN SELECT oid FROM pg_class WHERE relnamespace = main.objid AND relkind = 'r' LOOP
       EXECUTE format('LOCK ONLY %s IN SHARE MODE', t.oid::regclass);
     END LOOP;
@@ -197,7 +197,7 @@ BEGIN
      WHERE relkind = 'r' AND relpersistence <> 't' GROUP BY 1, 2
   LOOP
     CONTINUE WHEN t.reasons & 3 = 0 AND source !~* '\musing\M' AND NOT lockstep.runs_users_code(
-      lockstep.type_parts(t.oid), (SELECT string_agg(conbin::text, '') FROM pg_constraint WHERE conrelid = t.oid));
+      lockstep.type_parts(t.oid), (SELECT string_agg(conbin::text, '') FROM pg_constraint WHERE conrelid = t.oid AND lockstep.written(xmin, NULL)));
     -- A change of type checks the foreign keys that point here, and needs the rows for that.
     IF source !~* '\mtype\M' OR NOT EXISTS (SELECT FROM pg_constraint WHERE confrelid = t.oid) THEN
       before := before || format('SELECT lockstep.empty(%L)', t.oid::regclass);
@@ -278,7 +278,7 @@ BEGIN
   IF current_setting('lockstep.applying', true) = 'on' AND current_setting('session_replication_role') = 'replica' THEN
     applying := (SELECT rolsuper FROM pg_authid WHERE rolname = session_user);
   END IF;
-IF EXISTS (SELECT FROM lockstep.tamed) AND NOT (SELECT rolsuper FROM pg_authid WHERE rolname = role) THEN
+  IF EXISTS (SELECT FROM lockstep.tamed) AND NOT (SELECT rolsuper FROM pg_authid WHERE rolname = role) THEN
     RAISE insufficient_privilege USING MESSAGE = 'only a superuser can run DDL while a dump is restored';
   END IF;
   -- DROP INDEX CONCURRENTLY fails if anything was written before it.
@@ -310,8 +310,10 @@ IF EXISTS (SELECT FROM lockstep.tamed) AND NOT (SELECT rolsuper FROM pg_authid W
           AND CASE WHEN relkind = 'S' AND relpersistence <> 't' THEN pg_sequence_last_value(oid) IS NOT NULL END;
     ELSIF tag = 'CREATE INDEX' AND lockstep.source(frames, tag) ILIKE '%concurrently%' THEN
       -- A refusal at the end would leave an invalid index behind.
-      PERFORM lockstep.require_immutable(lockstep.named_in(m[2]), to_regclass(lockstep.resolve(m[1], search_path, role)), false, role)
-         FROM regexp_match(lockstep.source(frames, tag), '\mon\s+(?:only\s+)?("?[a-z_]\w*"?(?:\."?[a-z_]\w*"?)?)[\s\w]*\((.*)', 'i') m;
+      PERFORM lockstep.require_immutable(lockstep.called_in(m[2], lockstep.schemas(search_path, role)), relation, false, role)
+         FROM regexp_match(lockstep.code(lockstep.source(frames, tag)), '\mon\s+(?:only\s+)?("?[a-zA-Z_]\w*"?(?:\."?[a-zA-Z_]\w*"?)?)[\s\w]*\((.*)') m,
+              to_regclass(lockstep.resolve(m[1], search_path, role)) relation
+        WHERE relation IS NOT NULL;
     ELSIF tag LIKE 'ALTER %' AND lockstep.source(frames, tag) ILIKE '%schema%' THEN
       source := (regexp_match(lockstep.source(frames, tag), '\s((?:"[^"]+"|[\w$.])+)\s+set\s+schema\s', 'i'))[1];
       IF source IS NOT NULL THEN
@@ -331,7 +333,7 @@ IF EXISTS (SELECT FROM lockstep.tamed) AND NOT (SELECT rolsuper FROM pg_authid W
     WITH taken AS (DELETE FROM lockstep.scratch WHERE xid = pg_current_xact_id() AND scope = here RETURNING jsonb_build_object(kind, value) item)
       SELECT coalesce(jsonb_agg(item), '[]') INTO told FROM taken;
     objects := lockstep.touched();
-source := lockstep.source(frames, tag);
+    source := lockstep.source(frames, tag);
     IF source ~* '\mreplica\s+identity\M' THEN
       DELETE FROM lockstep.keyless WHERE relation IN (SELECT objid FROM pg_event_trigger_ddl_commands());
     END IF;
@@ -372,7 +374,7 @@ CREATE FUNCTION lockstep.resolve(name text, search_path text, role name) RETURNS
     SELECT format('%I.%I', nspname, relname)
       FROM regexp_split_to_table(replace(search_path, '"$user"', quote_ident(role)), '\s*,\s*') WITH ORDINALITY path (schema, n)
       JOIN pg_namespace s ON quote_ident(nspname) = path.schema JOIN pg_class ON relnamespace = s.oid
-     WHERE quote_ident(relname) IN (name, lower(name)) ORDER BY n LIMIT 1), name);
+     WHERE relname = CASE WHEN name LIKE '"%' THEN replace(btrim(name, '"'), '""', '"') ELSE lower(name) END::name ORDER BY n LIMIT 1), name);
 END;
 
 -- Runs as the role that ran the statement, to learn who that is.

@@ -1,62 +1,81 @@
 -- Whether a follower, in its own session and at its own time, gets what the lead got from a statement.
 
--- A function's code in lower case, without comments, and with its strings emptied but for those that name a time.
-CREATE FUNCTION lockstep.code(function oid) RETURNS text LANGUAGE plpgsql STABLE AS $$
+-- SQL or PL/pgSQL with its plain words in lower case, without comments, and with its strings emptied but for those that name a time.
+CREATE FUNCTION lockstep.code(source text) RETURNS text LANGUAGE plpgsql STABLE AS $$
 BEGIN
-  RETURN (SELECT string_agg(CASE WHEN token[1] ~ $r$^'(?!\s*(now|today|tomorrow|yesterday)\s*')$r$ THEN ' '''' '
-                                 WHEN token[1] ~ '^(--|/\*)' THEN ' ' ELSE token[1] END, '')
-            FROM pg_proc, regexp_matches(lower(coalesce(pg_get_function_sqlbody(oid), prosrc)),
-                   $r$\me'(?:[^'\\]|\\.|'')*'|'(?:[^']|'')*'|"[^"]*"|--[^\n]*|/\*(?:[^*]|\*+[^*/])*\*+/|\w+|\s+|.$r$, 'g') token
-           WHERE oid = function AND (SELECT lanname FROM pg_language WHERE oid = prolang) IN ('sql', 'plpgsql'));
+  RETURN (SELECT string_agg(CASE WHEN token[1] ~* $r$^e?'(?!\s*(now|today|tomorrow|yesterday)\s*')$r$ THEN ' '''' '
+                                 WHEN token[1] ~ '^(--|/\*)' THEN ' ' WHEN token[1] ~ '^"' THEN token[1] ELSE lower(token[1]) END, '')
+            FROM regexp_matches(source, $r$\m[eE]'(?:[^'\\]|\\.|'')*'|'(?:[^']|'')*'|"[^"]*"|--[^\n]*|/\*(?:[^*]|\*+[^*/])*\*+/|\w+|\s+|.$r$, 'g') token);
 END $$;
 
--- The functions, in any schema, that have the name of one which a text calls.
-CREATE FUNCTION lockstep.named_in(source text) RETURNS oid[] LANGUAGE plpgsql STABLE AS $$
-DECLARE names name[] := ARRAY(SELECT unnest(ARRAY[m[1], lower(m[1])]) FROM regexp_matches(source, '(\w+)"?\s*\(', 'g') m);
+-- The names in code that stand between two patterns, but for keywords. Those without a schema have a null.
+CREATE FUNCTION lockstep.names_in(code text, before text, after text, OUT schema name, OUT name name) RETURNS SETOF record LANGUAGE plpgsql STABLE AS $$
 BEGIN
-  RETURN ARRAY(SELECT oid FROM pg_proc WHERE proname = ANY (names));
+  RETURN QUERY SELECT DISTINCT btrim(m[1], '"')::name, btrim(m[2], '"')::name
+    FROM regexp_matches(code, before || '(?:("[^"]+"|\m\w+)\s*\.\s*)?("[^"]+"|\m\w+\M)' || after, 'g') m
+   WHERE m[1] IS NOT NULL OR m[2] NOT IN (SELECT word FROM pg_get_keywords() WHERE catcode IN ('R', 'C'));
 END $$;
 
--- The users' functions among these, and those that they name, directly or through others.
-CREATE FUNCTION lockstep.reach(functions oid[]) RETURNS oid[] LANGUAGE plpgsql STABLE AS $$
-DECLARE reached oid[] := '{}';
+-- The functions that code can call, given the schemas that are searched. With none given, all are.
+CREATE FUNCTION lockstep.called_in(code text, path name[]) RETURNS oid[] LANGUAGE plpgsql STABLE AS $$
 BEGIN
-  LOOP
-    functions := ARRAY(SELECT function FROM unnest(functions) function WHERE function >= 16384 EXCEPT SELECT unnest(reached));
-    EXIT WHEN functions = '{}';
-    reached := reached || functions;
-    functions := ARRAY(SELECT unnest(lockstep.named_in(concat_ws(' ', prosrc, pg_get_function_sqlbody(oid), pg_get_expr(proargdefaults, 0))))
-                         FROM pg_proc WHERE oid = ANY (functions));
+  RETURN ARRAY(SELECT p.oid FROM lockstep.names_in(code, '', '(?=\s*\()') JOIN pg_proc p ON proname = name JOIN pg_namespace n ON n.oid = pronamespace
+                WHERE coalesce(nspname = schema, nspname = ANY (path), true));
+END $$;
+
+-- The schemas in a search path.
+CREATE FUNCTION lockstep.schemas(search_path text, role name) RETURNS name[] LANGUAGE sql STRICT
+  RETURN array_replace(regexp_split_to_array(translate('pg_catalog, ' || search_path, '"', ''), '\s*,\s*')::name[], '$user', role);
+
+-- The users' functions among these, and those that they call, directly or through others. Each comes
+-- with its code, if that can be read, and with the schemas in which it looks for names.
+CREATE FUNCTION lockstep.reach(functions oid[], outer_path name[], OUT function oid, OUT code text, OUT path name[])
+RETURNS SETOF record LANGUAGE plpgsql STABLE AS $$
+DECLARE at int := 0;
+BEGIN
+  WHILE at < cardinality(functions) LOOP
+    at := at + 1;
+    CONTINUE WHEN functions[at] < 16384 OR array_position(functions, functions[at]) < at;
+    SELECT p.oid, lockstep.code(concat_ws(' ', CASE WHEN lanname IN ('sql', 'plpgsql') THEN prosrc END, pg_get_function_sqlbody(p.oid), pg_get_expr(proargdefaults, 0))),
+           coalesce((SELECT lockstep.schemas(option_value, pg_get_userbyid(proowner)) FROM pg_options_to_table(proconfig) WHERE option_name = 'search_path'), outer_path)
+      INTO function, code, path FROM pg_proc p JOIN pg_language l ON l.oid = prolang WHERE p.oid = functions[at];
+    functions := functions || lockstep.called_in(code, path);
+    RETURN NEXT;
   END LOOP;
-  RETURN reached;
 END $$;
 
--- The application's own settings that a statement reads, itself or in functions that it names.
+-- The application's own settings that a statement reads, itself or in functions that it calls.
 CREATE FUNCTION lockstep.settings_read_by(source text) RETURNS text[] LANGUAGE plpgsql STABLE AS $$
 BEGIN
   source := concat(source, (SELECT string_agg(concat(' ', prosrc, pg_get_function_sqlbody(oid)), '')
-                              FROM pg_proc WHERE oid = ANY ((SELECT lockstep.reach(lockstep.named_in(source)))::oid[])));
+                              FROM lockstep.reach(lockstep.called_in(lockstep.code(source), NULL), NULL) JOIN pg_proc ON oid = function));
   RETURN ARRAY(SELECT m[1] FROM regexp_matches(source, $r$current_setting\s*\(\s*'(\w+\.[\w.]+)'$r$, 'gi') m
                 WHERE NOT EXISTS (SELECT FROM pg_settings WHERE name = lower(m[1])));
 END $$;
 
--- What in a function's own code can give another result on a follower, whose search path is given.
-CREATE FUNCTION lockstep.variation(function oid, search_path text) RETURNS text LANGUAGE plpgsql STABLE AS $$
+-- What in a function's own code can give another result on a follower.
+CREATE FUNCTION lockstep.variation(function oid, code text, path name[]) RETURNS text LANGUAGE plpgsql STABLE AS $$
 DECLARE
-  code text := lockstep.code(function);
-  schemas text[] := regexp_split_to_array(search_path, '\s*,\s*');
+  without_false_froms text := regexp_replace(code, '\m(distinct\s+|(extract|substring|trim|overlay)\s*\(([^()]|\([^()]*\))*)\mfrom\M', '', 'g');
 BEGIN
   RETURN coalesce(
-    (SELECT 'calls ' || proname FROM pg_proc p
-      WHERE oid = ANY (lockstep.named_in(code)) AND (SELECT lanname FROM pg_language WHERE oid = prolang) IN ('internal', 'c')
-        AND (provolatile = 'v' OR provolatile = 's' AND proname ~ '^(pg_(?!typeof)|inet_|txid_|to_reg|has_|current_s|now$|version$|.*_timestamp$)' AND proname <> 'to_timestamp') LIMIT 1),
-    'uses ' || substring(code FROM $r$(?<![\w".$])(execute|show|explain|diagnostics|current_(?:date|time|timestamp|user|role|schema)|localtime(?:stamp)?|(?:session_|system_)?user|reg(?:class|type|proc\w*|role|namespace|oper\w*))(?![\w"$])$r$),
+    (SELECT 'calls ' || proname FROM pg_proc
+      WHERE oid = ANY ((SELECT lockstep.called_in(code, path))::oid[]) AND (SELECT lanname FROM pg_language WHERE oid = prolang) IN ('internal', 'c')
+        AND (provolatile = 'v' OR provolatile = 's' AND proname ~ '^(pg_(?!typeof)|inet_|txid_|to_reg|has_|current_s|now$|version$|(statement|transaction)_timestamp$)') LIMIT 1),
+    'uses ' || substring(code FROM '(?<![\w".$])(execute|show|explain|diagnostics|current_(?:date|time|timestamp|user|role|schema)|localtime(?:stamp)?'
+                                   '|(?:session_|system_)?user|reg(?:class|type|proc|procedure|role|namespace|oper|operator))(?![\w"$])'),
     'uses ' || substring(code FROM $r$'\s*(now|today|tomorrow|yesterday)\s*'$r$),
-    (SELECT 'reads ' || relname FROM regexp_matches(code, '\m(?:from|join|table)[\s(]+(?:only\s+)?(?:"?\w+"?\s*\.\s*)?"?(\w+)\M(?!"?\s*\()', 'g') m
-       JOIN pg_class ON lower(relname) = m[1] AND relkind NOT IN ('i', 'I', 'c') LIMIT 1),
-    (SELECT format('finds %s only through a session''s search_path', m[1]) FROM regexp_matches(code, '(?<![\w."])(\w+)\s*\(', 'g') m
-      WHERE (SELECT prosqlbody IS NULL AND coalesce(proconfig::text, '') !~ 'search_path=' FROM pg_proc WHERE oid = function)
-        AND (SELECT bool_and(pronamespace::regnamespace::text <> ALL (schemas)) FROM pg_proc WHERE proname = m[1]::name) LIMIT 1));
+    (SELECT 'reads ' || relname FROM lockstep.names_in(without_false_froms, '\m(?:from|join|table)\M[\s(]*(?:only\s+)?', '(?!\s*[(.])')
+       JOIN pg_class ON relname = name JOIN pg_namespace n ON n.oid = relnamespace
+      WHERE relkind NOT IN ('i', 'I', 'c') AND coalesce(nspname = schema, nspname = ANY (path) OR n.oid = pg_my_temp_schema())
+        AND (schema IS NOT NULL OR name NOT IN (SELECT own.name FROM lockstep.names_in(code, '', '(?=\s+as\s*(?:(?:not\s+)?materialized\s*)?\()') own)) LIMIT 1),
+    (SELECT format('finds %s only through a session''s search_path', name) FROM lockstep.names_in(code, '', '(?=\s*\()')
+      WHERE schema IS NULL AND name NOT IN (SELECT word FROM pg_get_keywords())
+        AND (SELECT bool_and(nspname <> ALL (path)) FROM pg_proc JOIN pg_namespace n ON n.oid = pronamespace WHERE proname = name) LIMIT 1),
+    -- Followers run in UTC.
+    (SELECT 'takes a timestamp with time zone and names no zone' FROM pg_proc
+      WHERE oid = function AND 'timestamptz'::regtype::oid = ANY (proargtypes) AND code ~ '\m(date|date_trunc|date_part|to_char|extract|text|timestamp)\M'
+        AND concat(prosrc, pg_get_function_sqlbody(oid), proconfig) !~* 'at\s+time\s+zone|timezone|epoch' AND current_setting('TimeZone') !~* '^(etc/)?(utc|gmt)$'));
 END $$;
 
 -- The functions that a follower must run for a table's rows: those of its generated columns, and
@@ -76,25 +95,26 @@ CREATE VIEW lockstep.evaluated (relation, object, writer, is_generated, function
   UNION ALL
   SELECT 0, rngtypid, xmin, false, rngsubdiff FROM pg_range WHERE rngsubdiff::oid >= 16384;
 
+-- The schemas in which a follower looks for the names in a table's code.
+CREATE FUNCTION lockstep.follower_path(relation oid) RETURNS name[] LANGUAGE sql
+  RETURN lockstep.schemas(lockstep.search_path(ARRAY[relation]::regclass[]), coalesce((SELECT pg_get_userbyid(relowner) FROM pg_class WHERE oid = relation), ''));
+
 -- Refuses to have followers run these functions for a table, if one is IMMUTABLE in name only. A
 -- superuser can vouch for those of an index, where they change no row.
-CREATE FUNCTION lockstep.require_immutable(functions oid[], relation regclass, is_generated boolean, role name) RETURNS void LANGUAGE plpgsql AS $$
-DECLARE
-  function regprocedure;
-  variation text;
+CREATE FUNCTION lockstep.require_immutable(functions oid[], relation oid, is_generated boolean, role name) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE culprit text;
 BEGIN
   IF NOT is_generated AND (SELECT rolsuper FROM pg_authid WHERE rolname = role) THEN
     RETURN;
   END IF;
-  FOREACH function IN ARRAY lockstep.reach(functions) LOOP
-    variation := lockstep.variation(function, lockstep.search_path(ARRAY[relation]));
-    IF variation IS NOT NULL THEN
-      CALL lockstep.refuse(
-        format('%s of %s that runs %s, which %s', CASE WHEN is_generated THEN 'a generated column' ELSE 'an index, a partition key or a statistic' END,
-               coalesce(nullif(relation, 0)::regclass::text, 'a range type'), function, variation),
-        'Every node runs it, so it must depend on its arguments alone, and qualify its names. Or have a trigger fill a plain column.');
-    END IF;
-  END LOOP;
+  SELECT format('%s, which %s', function::regprocedure, variation) INTO culprit
+    FROM lockstep.reach(functions, lockstep.follower_path(relation)), lockstep.variation(function, code, path) WHERE variation IS NOT NULL LIMIT 1;
+  IF FOUND THEN
+    CALL lockstep.refuse(
+      format('%s of %s that runs %s', CASE WHEN is_generated THEN 'a generated column' ELSE 'an index, a partition key or a statistic' END,
+             coalesce(nullif(relation, 0)::regclass::text, 'a range type'), culprit),
+      'Every node runs it, so it must depend on its arguments alone, and qualify its names. Or have a trigger fill a plain column.');
+  END IF;
 END $$;
 
 -- Requires that of what a statement has added to these tables and indexes, or of these functions if they are in such use.
@@ -103,7 +123,7 @@ BEGIN
   IF of_functions THEN
     PERFORM lockstep.require_immutable(objects, relation, is_generated, role)
        FROM (SELECT min(relation) relation, is_generated, function FROM lockstep.evaluated GROUP BY 2, 3 OFFSET 0) uses
-      WHERE objects && (SELECT lockstep.reach(ARRAY[function]));
+      WHERE (SELECT bool_or(reached.function = ANY (objects)) FROM lockstep.reach(ARRAY[uses.function], lockstep.follower_path(relation)) reached);
   ELSE
     -- An index that was built concurrently has been committed already.
     PERFORM lockstep.require_immutable(ARRAY[function], relation, is_generated, role) FROM lockstep.evaluated
@@ -120,8 +140,8 @@ BEGIN
        SELECT FROM pg_attribute a JOIN pg_class c ON c.oid = attrelid JOIN pg_type t ON t.oid = atttypid
         WHERE attrelid = ANY (objects) AND attnum > 0 AND relkind IN ('r', 'c') AND relpersistence = 'p'
           AND (ARRAY[t.oid, typelem, typbasetype] && '{pg_ndistinct, pg_dependencies, pg_mcv_list, pg_brin_bloom_summary, pg_brin_minmax_multi_summary, gtsvector}'::regtype[]::oid[]
-               -- These can name an overloaded function or operator, or a role that is gone.
-               OR ARRAY[t.oid, typelem, typbasetype] && '{regproc, regoper, aclitem, regproc[], regoper[], aclitem[]}'::regtype[]::oid[]
+               -- Not all values of these can be read back, such as the name of an overloaded function.
+               OR ARRAY[t.oid, typelem, typbasetype] && '{pg_node_tree, regproc, regoper, aclitem, regproc[], regoper[], aclitem[]}'::regtype[]::oid[]
                   AND lockstep.written(a.xmin, NULL) AND NOT (SELECT rolsuper FROM pg_authid WHERE rolname = role)
                OR 'pg_node_tree'::regtype IN (typbasetype, CASE relkind WHEN 'c' THEN t.oid END))) THEN
     CALL lockstep.refuse('a column of an internal type whose text PostgreSQL cannot read back', 'Cast it to text.');

@@ -23,6 +23,11 @@ BEGIN
       SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off$q$, item.name);
   END LOOP;
 
+  -- They read Lockstep's views, which a session can forbid itself in all but the oldest releases.
+  FOR item IN SELECT unnest('{record_transaction, record_ddl}'::text[]) name FROM pg_settings WHERE pg_settings.name = 'restrict_nonsystem_relation_kind' LOOP
+    EXECUTE format($q$ALTER FUNCTION lockstep.%I SET restrict_nonsystem_relation_kind = ''$q$, item.name);
+  END LOOP;
+
   -- Row security with no policy also keeps out pg_read_all_data and pg_write_all_data.
   FOR item IN SELECT oid::regclass name FROM pg_class WHERE relnamespace = 'lockstep'::regnamespace AND relkind = 'r' LOOP
     EXECUTE format('ALTER TABLE %s ENABLE ROW LEVEL SECURITY', item.name);

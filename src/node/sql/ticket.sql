@@ -20,12 +20,12 @@ END $$;
 -- advisory lock keeps its schema's name, so that nobody can put code of their own behind that name.
 CREATE FUNCTION lockstep.sequence_state(sequence regclass, OUT value bigint, OUT called boolean) LANGUAGE plpgsql AS $$
 BEGIN
-    value := pg_sequence_last_value(sequence);
-    called := value IS NOT NULL;
-    IF NOT called THEN
-        PERFORM pg_advisory_xact_lock_shared(1819239275, 1);
-        EXECUTE format('SELECT last_value, is_called FROM %s', sequence) INTO value, called;
-    END IF;
+  value := pg_sequence_last_value(sequence);
+  called := value IS NOT NULL;
+  IF NOT called THEN
+    PERFORM pg_advisory_xact_lock_shared(1819239275, 1);
+    EXECUTE format('SELECT last_value, is_called FROM %s', sequence) INTO value, called;
+  END IF;
 END $$;
 
 -- Says false if the transaction may not write. The stamp is read before the values, so of two
@@ -141,6 +141,9 @@ BEGIN
     RETURN sequences <> '{}' OR pg_current_xact_id_if_assigned() IS NOT NULL;
   END IF;
   IF pg_current_xact_id_if_assigned() IS NOT NULL THEN
+    IF current_setting('event_triggers', true) = 'off' THEN
+      CALL lockstep.refuse('what may be DDL while event_triggers is off', 'Disable your own with ALTER EVENT TRIGGER.');
+    END IF;
     PERFORM lockstep.check_readable(locked), lockstep.record_untraced(true);
   END IF;
   PERFORM lockstep.record_sequences(sequences);
@@ -162,7 +165,7 @@ BEGIN
     unsettled := lockstep.record_transaction(scope = 'd');
   ELSIF sequences IS NOT NULL THEN
     unsettled := NOT lockstep.record_sequences(sequences);
-END IF;
+  END IF;
   transaction := pg_current_xact_id_if_assigned();
   IF transaction IS NULL THEN
     RETURN unsettled::int;

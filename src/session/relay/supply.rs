@@ -70,7 +70,6 @@ impl Relay {
     pub(super) fn may_keep(&self, name: &[u8]) -> bool {
         self.version() != 0
             && !self.is_blind()
-            && !self.work.effects.flags.contains(Flags::SEES_STATEMENTS)
             && self.memory.statement(name).is_none()
             && !self.memory.is_aligned(name)
     }

@@ -75,6 +75,12 @@ impl Relay {
         }
         self.work.effects.absorb(&effects);
         self.work.ran_code = true;
+        // Code that has not been read can replace a statement, and a rollback does not bring it back.
+        if (self.version() == 0 || self.is_blind())
+            && let Some((source, _)) = self.memory.held.statements.get_mut(TICKET_NAME.as_bytes())
+        {
+            *source = Bytes::new();
+        }
     }
 
     /// Whether the catalog may not show all the code that the session can run.
