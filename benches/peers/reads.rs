@@ -14,7 +14,7 @@ use crate::{
 fn compare(title: &str, cluster: &Cluster, peer: &Peer, options: &[&str]) {
     // The time includes that in which pgbench logs its clients in.
     let time = format!("--time={}", if title.starts_with("256") { 7 } else { 3 });
-    let options = [&["--select-only", "--no-vacuum", "--jobs=2", &time], options].concat();
+    let options = [options, &["--select-only", "--no-vacuum", "--jobs=2", &time]].concat();
     let run = |(port, pid)| {
         let before = processor_time(pid);
         let (rate, count) = pgbench_counted(cluster, port, &options);
@@ -49,8 +49,6 @@ pub fn select() {
             );
         }
     }
-    let on_the_lead = ["--client=16", "--protocol=prepared", "options=--lockstep.route=lead"];
-    compare("16 clients, prepared, all on the lead", &cluster, &peer, &on_the_lead);
     compare("4 clients, a new connection each time", &cluster, &peer, &["--client=4", "--connect"]);
     assert_undisturbed(&cluster);
     drop((cluster, peer));

@@ -84,7 +84,7 @@ fn only_superusers_and_roles_with_the_grant_draw() {
 
 #[test]
 fn cosids_calls_work_and_bad_input_moves_nothing() {
-    let cluster = Cluster::with(&format!("{CALM}\n[ids]\nmax_counters = 4"));
+    let cluster = Cluster::with(&format!("{CALM}\n[ids]\nmax_counters = 3"));
     for offset in [500, 9] {
         assert_eq!(
             cluster.http("POST", &format!("/segments/distributor/shop/a?offset={offset}&step=10")),
