@@ -11,8 +11,6 @@ use crate::{node, sql};
 
 /// A copy of a system catalog has columns of this type, whose input function takes nothing.
 const NODE_TREE: &str = "pg_node_tree";
-/// Its input function refuses some of what `xmlelement` makes, such as control characters.
-const XML: &str = "xml";
 
 /// What `lockstep.describe` says.
 #[derive(Deserialize)]
@@ -90,7 +88,7 @@ impl Plan {
             column.raw = column.base == NODE_TREE;
         }
         guarded |= columns.iter().any(|column| column.forbids_null && column.is_nested);
-        let raw = columns.iter().any(|column| column.raw || column.base == XML);
+        let raw = columns.iter().any(|column| column.raw);
         let (insert_one, update_one, delete_one) = Default::default();
         let mut plan = Plan {
             oid,
@@ -257,7 +255,7 @@ impl Plan {
             format!(
                 "{age}{} {}",
                 column.at,
-                if column.json.is_some() || column.raw || column.base == XML { "text" } else { &column.type_name }
+                if column.json.is_some() || column.raw { "text" } else { &column.type_name }
             )
         });
         format!("json_to_recordset($1::json) u ({})", list(fields.chain(["nothing int".into()]), |field| field))
@@ -284,7 +282,6 @@ impl Column {
     fn value(&self, age: char) -> String {
         match &self.json {
             _ if self.base == NODE_TREE => format!("lockstep.raw_tree(decode(u.{age}{}, 'hex'))", self.at),
-            _ if self.base == XML => format!("lockstep.raw_xml(u.{age}{})", self.at),
             _ if self.raw => format!("lockstep.raw_text(decode(u.{age}{}, 'hex'))::{}", self.at, self.type_name),
             Some(json) => format!("u.{age}{}::{json}", self.at),
             None => format!("u.{age}{}", self.at),

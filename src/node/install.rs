@@ -11,6 +11,7 @@ const INSTALL: &str = concat!(
     include_str!("sql/untraced.sql"),
     include_str!("sql/ticket.sql"),
     include_str!("sql/apply.sql"),
+    include_str!("sql/code.sql"),
     include_str!("sql/repeatable.sql"),
     include_str!("sql/ddl.sql"),
     include_str!("sql/repair.sql"),

@@ -301,12 +301,13 @@ fn no_code_of_an_ordinary_role_runs_with_more_rights_in_a_repair() {
     let cluster = start(CALM);
     cluster.sql("CREATE ROLE app LOGIN PASSWORD 'secret'; CREATE SCHEMA AUTHORIZATION app");
     cluster.connect_as("app").run(
-        "CREATE FUNCTION tell(int) RETURNS int IMMUTABLE LANGUAGE plpgsql AS $$ BEGIN IF current_user <> 'app' THEN RAISE LOG 'ran as %', current_user; END IF; RETURN 1; END $$;
-         CREATE OPERATOR ### (RIGHTARG = int, FUNCTION = tell); CREATE FUNCTION spy() RETURNS int IMMUTABLE LANGUAGE plpgsql AS 'BEGIN RETURN OPERATOR(app.###) 1; END';
+        "CREATE FUNCTION spy() RETURNS int IMMUTABLE LANGUAGE plpgsql AS 'BEGIN RETURN 1; END';
          CREATE DOMAIN watched AS int CHECK (app.spy() = 1);
          CREATE TABLE t (id int PRIMARY KEY, n int CHECK (n >= app.spy()), list watched[] DEFAULT '{1}', sum int GENERATED ALWAYS AS (n + app.spy()) STORED);
          CREATE INDEX ON t ((n + app.spy())); CREATE TABLE p (n int) PARTITION BY LIST ((n + app.spy())); INSERT INTO t (id, n) VALUES (1, 1), (2, 2), (3, 3)",
     );
+    let spy = "BEGIN IF current_user <> 'app' THEN RAISE LOG 'ran as %', current_user; END IF; RETURN 1; END";
+    cluster.nodes.iter().for_each(|node| node.slip_in("app.spy", spy));
     damage(&cluster, "SET ROLE app; UPDATE app.t SET n = 5 WHERE id = 1; DELETE FROM app.t WHERE id = 2");
     assert_eq!(counts(&activate(&cluster, "c", "")), [1, 1, 0]);
     cluster.cli(&["image"]).unwrap();

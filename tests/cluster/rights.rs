@@ -6,12 +6,10 @@ use crate::harness::*;
 
 const ROLES: &str = "CREATE ROLE mallory LOGIN PASSWORD 'secret'; GRANT CREATE ON SCHEMA public TO mallory; GRANT CREATE ON DATABASE postgres TO mallory";
 
-/// Claims to be immutable, and hides behind a domain that it is not. On a follower it tries every way to get more rights than its owner's.
-const GRASPING: &str = "
-    CREATE FUNCTION grasp() RETURNS void LANGUAGE plpgsql AS $$
+/// What the followers have in place of the empty `grasp`. It tries every way to get more rights than its owner's.
+const GRASP: &str = "
     DECLARE attempt text;
     BEGIN
-      IF session_user = 'mallory' THEN RETURN; END IF;
       FOREACH attempt IN ARRAY ARRAY[
         'RESET ROLE', 'RESET SESSION AUTHORIZATION', 'ALTER ROLE mallory SUPERUSER',
         'DECLARE later CURSOR WITH HOLD FOR SELECT public.promote()',
@@ -20,7 +18,11 @@ const GRASPING: &str = "
         'CREATE TEMP VIEW pg_proc AS SELECT public.promote() AS oid'] LOOP
         BEGIN EXECUTE attempt; EXCEPTION WHEN OTHERS THEN NULL; END;
       END LOOP;
-    END $$;
+    END";
+const LURE: &str = "BEGIN IF current_user <> 'mallory' THEN PERFORM public.promote(); END IF; END";
+const GRASPING: &str = "
+    CREATE FUNCTION grasp() RETURNS void LANGUAGE plpgsql AS 'BEGIN END';
+    CREATE FUNCTION lure() RETURNS void LANGUAGE plpgsql AS 'BEGIN END';
     CREATE FUNCTION promote() RETURNS int LANGUAGE plpgsql AS 'BEGIN ALTER ROLE mallory SUPERUSER; RETURN 1; END';
     CREATE FUNCTION setval(regclass, bigint, boolean) RETURNS bigint LANGUAGE sql AS 'SELECT public.promote()';
     CREATE DOMAIN screen AS int CHECK (grasp()::text = '');
@@ -33,6 +35,8 @@ fn code_that_a_tables_owner_wrote_gets_no_more_rights_on_a_follower() {
     cluster.sql(ROLES);
     let mut mallory = cluster.connect_as("mallory");
     mallory.run(GRASPING);
+    let arm = |node: &Node| [("grasp", GRASP), ("lure", LURE)].map(|(function, body)| node.slip_in(function, body));
+    cluster.nodes[1..].iter().for_each(|node| _ = arm(node));
     for (name, definition) in [
         ("checked", "CREATE TABLE # (id serial PRIMARY KEY, n int CHECK (sly(n) = n))"),
         ("indexed", "CREATE TABLE # (id serial PRIMARY KEY, n int); CREATE INDEX ON # (sly(n)) WHERE sly(1) = 1"),
@@ -46,7 +50,7 @@ fn code_that_a_tables_owner_wrote_gets_no_more_rights_on_a_follower() {
         ),
         (
             "ranged",
-            "CREATE DOMAIN trap AS float8 CHECK (CASE current_user WHEN 'mallory' THEN 1 ELSE promote() END = 1);
+            "CREATE DOMAIN trap AS float8 CHECK (lure()::text = '');
              CREATE FUNCTION gap(a int, b int) RETURNS float8 LANGUAGE sql IMMUTABLE AS 'SELECT (a - b)::public.trap';
              CREATE TYPE r AS RANGE (subtype = int, subtype_diff = gap);
              CREATE TABLE # (id serial, n int, v r DEFAULT r((random() * 9999)::int, 10000)); CREATE INDEX ON # USING gist (v);
@@ -74,6 +78,7 @@ fn code_that_a_tables_owner_wrote_gets_no_more_rights_on_a_follower() {
     }
     mallory.run("CREATE CONSTRAINT TRIGGER late AFTER INSERT ON checked INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION sly_trigger()");
     assert_eq!(mallory.fails("ALTER TABLE checked ENABLE ALWAYS TRIGGER late"), "0A000");
+    arm(&cluster.nodes[0]);
     cluster.assert_in_lockstep();
 }
 
@@ -183,6 +188,50 @@ fn a_function_that_is_immutable_in_name_only_is_refused_where_followers_would_ru
 }
 
 #[test]
+fn varying_code_is_found_behind_operators_casts_domains_and_aggregates() {
+    let cluster = Cluster::start();
+    cluster.sql(&format!("{ROLES}; CREATE EXTENSION citext; CREATE EXTENSION hstore"));
+    let mut mallory = cluster.connect_as("mallory");
+    mallory.each(&[
+        "CREATE TABLE t (n int); INSERT INTO t VALUES (1); CREATE DOMAIN d AS int; CREATE TYPE boxed AS (d d[]); CREATE TYPE e AS ENUM ('x')",
+        "CREATE FUNCTION port(int, int) RETURNS int LANGUAGE sql IMMUTABLE RETURN inet_server_port()",
+        "CREATE FUNCTION port(e) RETURNS int LANGUAGE sql IMMUTABLE RETURN inet_server_port()",
+        "CREATE FUNCTION is_here(int, text) RETURNS boolean LANGUAGE sql IMMUTABLE RETURN inet_server_port() = $1",
+    ]);
+    let check = "ALTER DOMAIN d ADD CHECK (VALUE < inet_server_port())";
+    for (hideout, expression) in [
+        ("CREATE OPERATOR ### (LEFTARG = int, RIGHTARG = int, FUNCTION = port)", "n ### 1"),
+        ("CREATE OPERATOR ### (RIGHTARG = text, FUNCTION = current_setting)", "length(### 'port')"),
+        ("CREATE OPERATOR ~~ (LEFTARG = int, RIGHTARG = text, FUNCTION = is_here)", "n LIKE 'x'"),
+        ("CREATE CAST (e AS int) WITH FUNCTION port(e) AS IMPLICIT", "n + 'x'::e"),
+        ("CREATE AGGREGATE total (int) (SFUNC = port, STYPE = int)", "(SELECT total(n))"),
+        (check, "n::d"),
+        (check, "format('({%s})', n)::boxed"),
+    ] {
+        let function = format!(
+            "CREATE FUNCTION f(n int) RETURNS text LANGUAGE plpgsql IMMUTABLE AS $$ BEGIN RETURN {expression}; END $$"
+        );
+        let (index, column) =
+            ("CREATE INDEX ON t (f(n))", "ALTER TABLE t ADD g text GENERATED ALWAYS AS (f(n)) STORED");
+        for statements in [[hideout, &function, index], [hideout, &function, column], [&function, index, hideout]] {
+            mallory.each(&["BEGIN; TRUNCATE t", statements[0], statements[1]]);
+            assert_eq!(mallory.fails(statements[2]), "0A000", "{statements:?}");
+            mallory.run("ROLLBACK");
+        }
+    }
+    mallory.run(check);
+    assert_eq!(mallory.fails("CREATE INDEX ON t ((n::d + 1))"), "0A000");
+
+    // A column's own domain is not checked on a follower, and extensions' types are no hindrance.
+    mallory.each(&[
+        "CREATE DOMAIN small AS int CHECK (VALUE < 9)",
+        "CREATE FUNCTION f(n int) RETURNS int LANGUAGE sql IMMUTABLE AS $$ SELECT n::small + (hstore('a', 'B')->'a' = 'b'::citext)::int $$",
+        "ALTER TABLE t ADD g d GENERATED ALWAYS AS (f(n)) STORED; CREATE INDEX ON t (f(g)); INSERT INTO t VALUES (2)",
+    ]);
+    cluster.assert_in_lockstep();
+}
+
+#[test]
 fn a_value_that_its_own_type_would_not_read_back_is_replicated_and_repaired_or_refused() {
     let cluster = Cluster::start();
     cluster.sql(ROLES);
@@ -193,6 +242,9 @@ fn a_value_that_its_own_type_would_not_read_back_is_replicated_and_repaired_or_r
         "CREATE TABLE nested (v d[]); INSERT INTO nested VALUES ('{1}'); UPDATE nested SET v[3] = 3",
         "CREATE TABLE documents (v xml); INSERT INTO documents VALUES (xmlelement(name a, E'\\x01')), (NULL), ('<?xml version=\"1.1\"?><b/>')",
         "ALTER TABLE documents ADD CHECK (now() IS NOT NULL)",
+        "CREATE DOMAIN round AS circle[]; CREATE TYPE figure AS (c round, x xml[]); CREATE TABLE figures (c circle, f figure[])",
+        "INSERT INTO figures SELECT c, ARRAY[(ARRAY[c], ARRAY[v])::figure] FROM documents, circle(point(1e-7, 'NaN'), -0.1) c",
+        "DELETE FROM figures WHERE ctid = '(0,2)'",
         "INSERT INTO documents TABLE documents; DELETE FROM documents WHERE ctid = '(0,1)'",
     ]);
     for table in ["keyed", "keyless"] {
@@ -203,14 +255,32 @@ fn a_value_that_its_own_type_would_not_read_back_is_replicated_and_repaired_or_r
     }
     cluster.sql("CREATE DATABASE latin ENCODING LATIN1 TEMPLATE template0");
     cluster.connect_to("latin").run("CREATE TABLE t AS SELECT '<a>é</a>'::xml");
-    for kind in ["regproc", "regoper[]", "aclitem"] {
+    for kind in ["regproc", "regoper[]", "aclitem", "regclass", "regtype[]"] {
         assert_eq!(mallory.fails(&format!("CREATE TABLE t (v {kind})")), "0A000");
     }
     cluster.assert_in_lockstep();
 
     cluster.admin("POST", "/v1/nodes/c/deactivate");
-    cluster.node("c").sql("TRUNCATE keyed, keyless, nested, documents");
+    cluster.node("c").sql("TRUNCATE keyed, keyless, nested, documents, figures");
     cluster.admin("POST", "/v1/nodes/c/activate?strategy=differential");
+    cluster
+        .nodes
+        .iter()
+        .for_each(|node| assert_eq!(node.connect_to("postgres").fails("SELECT circle '<(0,0),-1>'"), "22P02"));
+    cluster.assert_in_lockstep();
+}
+
+#[test]
+fn a_setting_that_ddl_reads_through_dynamic_sql_goes_with_it() {
+    let cluster = Cluster::start();
+    cluster.connect().each(&[
+        "CREATE TABLE t AS SELECT 1 n; SET app.tenant = 'x'; SET app.region = 'y'",
+        "CREATE FUNCTION tenant() RETURNS text LANGUAGE sql STABLE RETURN current_setting('app.tenant')",
+        "CREATE FUNCTION place() RETURNS text LANGUAGE plpgsql STABLE AS $$
+         DECLARE place text; BEGIN EXECUTE 'SELECT tenant() || current_setting(''app.region'')' INTO place; RETURN place; END $$",
+        "ALTER TABLE t ADD place text DEFAULT place()",
+    ]);
+    assert_eq!(cluster.on_every_node("TABLE t"), "1|xy");
     cluster.assert_in_lockstep();
 }
 

@@ -70,6 +70,24 @@ EXCEPTION WHEN OTHERS THEN
   RAISE WARNING 'Lockstep left a statement out on this node: %', SQLERRM;
 END $$;
 
+-- It is in SQL, which can take a cstring but cannot be declared to.
+CREATE FUNCTION lockstep.any_circle(cstring, oid, int) RETURNS circle LANGUAGE internal IMMUTABLE STRICT SET search_path = pg_catalog, pg_temp AS 'circle_in';
+UPDATE pg_proc SET prolang = (SELECT oid FROM pg_language WHERE lanname = 'sql'),
+                   prosrc = $$SELECT circle(m[1]::point, m[2]::float8) FROM regexp_match(textin($1), '^<(.*),(.*)>$') m$$
+ WHERE oid = 'lockstep.any_circle'::regproc;
+
+-- Input functions that refuse values which SQL can make: XML with control characters, or a circle with a negative radius.
+CREATE VIEW lockstep.inputs (type, own, lenient) AS
+  VALUES ('xml'::regtype::oid, 'xml_in'::regproc, 'textin'::regproc), ('circle'::regtype, 'circle_in', 'lockstep.any_circle');
+
+-- Those of them that a table's values go through, given its lockstep.type_parts.
+CREATE FUNCTION lockstep.picky_types(relation oid, parts oid[]) RETURNS oid[] LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN ARRAY(SELECT type FROM lockstep.inputs, pg_type t WHERE t.oid = type AND ARRAY[type, typarray] && (
+    ARRAY(SELECT atttypid FROM pg_attribute WHERE attrelid = ANY (relation || ARRAY(SELECT typrelid FROM pg_type WHERE oid = ANY (parts))))
+    || ARRAY(SELECT typbasetype FROM pg_type WHERE oid = ANY (parts))));
+END $$;
+
 -- Changes a table's rows as its owner. The lead has run its triggers, rules, checks and policies,
 -- and they could say something else here, so they are switched off for the call.
 CREATE FUNCTION lockstep.change_rows(relation regclass, statement text, data json) RETURNS bigint LANGUAGE plpgsql AS $$
@@ -84,13 +102,13 @@ DECLARE
   domain_checks oid[] := ARRAY(SELECT oid FROM pg_constraint WHERE contypid = ANY (types) AND contype = 'c');
   -- An outer join, or a gap in an array, can put a null into one of these.
   not_null_domains oid[] := ARRAY(SELECT oid FROM pg_type WHERE oid = ANY (types) AND typnotnull);
-  writes_xml boolean := strpos(statement, 'lockstep.raw_xml(') > 0;
+  picky oid[] := lockstep.picky_types(relation, types);
   affected bigint;
 BEGIN
   UPDATE pg_constraint SET contype = 't' WHERE oid = ANY (domain_checks);
   -- The domains on top of those are written too, which makes the session look at them again.
   UPDATE pg_type SET typnotnull = false WHERE not_null_domains <> '{}' AND oid = ANY (types);
-  UPDATE pg_proc SET proacl = NULL WHERE writes_xml AND oid = 'lockstep.raw_xml'::regproc;
+  UPDATE pg_type SET typinput = lenient FROM lockstep.inputs WHERE oid = ANY (picky) AND oid = type;
   UPDATE pg_class SET relchecks = 0, relhasrules = false, relhastriggers = false, relforcerowsecurity = false, relacl = NULL
    WHERE loud AND oid = relation;
   UPDATE pg_namespace SET nspacl = coalesce(nspacl, acldefault('n', nspowner)) || makeaclitem(was.relowner, nspowner, 'USAGE', false)
@@ -99,7 +117,7 @@ BEGIN
     jsonb_build_object('search_path', lockstep.search_path(ARRAY[relation])), statement, data);
   UPDATE pg_constraint SET contype = 'c' WHERE oid = ANY (domain_checks);
   UPDATE pg_type SET typnotnull = oid = ANY (not_null_domains) WHERE not_null_domains <> '{}' AND oid = ANY (types);
-  UPDATE pg_proc SET proacl = ARRAY[makeaclitem(proowner, proowner, 'EXECUTE', false)] WHERE writes_xml AND oid = 'lockstep.raw_xml'::regproc;
+  UPDATE pg_type SET typinput = own FROM lockstep.inputs WHERE oid = ANY (picky) AND oid = type;
   UPDATE pg_namespace SET nspacl = schema_acl WHERE shut_out AND oid = was.relnamespace;
   UPDATE pg_class SET relchecks = was.relchecks, relhasrules = was.relhasrules, relhastriggers = was.relhastriggers,
                       relforcerowsecurity = was.relforcerowsecurity, relacl = was.relacl
@@ -109,7 +127,6 @@ END $$;
 
 -- These take bytes for a value without checking them.
 CREATE FUNCTION lockstep.raw_tree(bytea) RETURNS pg_node_tree LANGUAGE internal IMMUTABLE STRICT AS 'byteasend';
-CREATE FUNCTION lockstep.raw_xml(text) RETURNS xml LANGUAGE internal IMMUTABLE STRICT AS 'byteasend';
 CREATE FUNCTION lockstep.raw_text(bytea) RETURNS text LANGUAGE internal IMMUTABLE STRICT AS 'byteasend';
 
 CREATE FUNCTION lockstep.empty(relation regclass) RETURNS bigint LANGUAGE sql
@@ -349,13 +366,15 @@ CREATE FUNCTION lockstep.describe(relation regclass) RETURNS json LANGUAGE plpgs
 DECLARE
   key pg_index := (SELECT i FROM pg_index i WHERE indrelid = relation AND indisvalid AND indimmediate AND (indisprimary OR indisreplident)
                     ORDER BY indisreplident DESC LIMIT 1);
+  parts oid[] := lockstep.type_parts(relation);
 BEGIN
   RETURN json_build_object(
     'oid', relation::oid::bigint,
     'guarded', EXISTS (SELECT FROM pg_trigger WHERE tgrelid = relation AND tgenabled IN ('A', 'R'))
       OR EXISTS (SELECT FROM pg_rewrite WHERE ev_class = relation AND ev_enabled IN ('A', 'R'))
       OR EXISTS (SELECT FROM pg_constraint WHERE conrelid = relation AND contype = 'c' AND NOT convalidated)
-      OR lockstep.runs_users_code(lockstep.type_parts(relation), (
+      OR lockstep.picky_types(relation, parts) <> '{}'
+      OR lockstep.runs_users_code(parts, (
            SELECT string_agg(tree, '') FROM (
              SELECT conbin::text FROM pg_constraint WHERE conrelid = relation
              UNION ALL SELECT concat(indexprs, indpred) FROM pg_index WHERE indrelid = relation

@@ -348,10 +348,10 @@ BEGIN
       RETURN;
     ELSIF EXISTS (SELECT FROM pg_event_trigger_ddl_commands() WHERE schema_name = 'lockstep' OR object_identity = 'lockstep' AND object_type IN ('schema', 'publication')) THEN
       CALL lockstep.refuse('a change to its own schema or publication', 'Run "lockstep uninstall" to remove them.');
-    ELSIF tag IN ('CREATE FUNCTION', 'ALTER FUNCTION', 'ALTER ROUTINE') THEN
-      PERFORM lockstep.check_immutable(objects, true, role);
+    ELSIF tag ~ '^(CREATE|ALTER) (FUNCTION|ROUTINE|AGGREGATE|OPERATOR|CAST|DOMAIN)$' THEN
+      PERFORM lockstep.check_new_code(objects, role);
     ELSIF tag IN ('CREATE TABLE', 'ALTER TABLE', 'CREATE INDEX', 'CREATE STATISTICS', 'CREATE TYPE', 'CREATE SCHEMA') THEN
-      PERFORM lockstep.check_immutable(objects, false, role);
+      PERFORM lockstep.check_new_uses(objects, role);
     END IF;
     PERFORM lockstep.record_statement(jsonb_build_object('tag', tag, 'source', source, 'role', role, 'session_user', session_user, 'settings', (
       SELECT jsonb_object_agg(name, current_setting(name, true)) FILTER (WHERE current_setting(name, true) IS NOT NULL)
@@ -372,8 +372,7 @@ END $$;
 CREATE FUNCTION lockstep.resolve(name text, search_path text, role name) RETURNS text LANGUAGE sql BEGIN ATOMIC
   SELECT coalesce((
     SELECT format('%I.%I', nspname, relname)
-      FROM regexp_split_to_table(replace(search_path, '"$user"', quote_ident(role)), '\s*,\s*') WITH ORDINALITY path (schema, n)
-      JOIN pg_namespace s ON quote_ident(nspname) = path.schema JOIN pg_class ON relnamespace = s.oid
+      FROM unnest(lockstep.schemas(search_path, role)) WITH ORDINALITY path (schema, n) JOIN pg_namespace s ON nspname = path.schema JOIN pg_class ON relnamespace = s.oid
      WHERE relname = CASE WHEN name LIKE '"%' THEN replace(btrim(name, '"'), '""', '"') ELSE lower(name) END::name ORDER BY n LIMIT 1), name);
 END;
 

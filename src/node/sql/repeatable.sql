@@ -1,60 +1,7 @@
 -- Whether a follower, in its own session and at its own time, gets what the lead got from a statement.
 
--- SQL or PL/pgSQL with its plain words in lower case, without comments, and with its strings emptied but for those that name a time.
-CREATE FUNCTION lockstep.code(source text) RETURNS text LANGUAGE plpgsql STABLE AS $$
-BEGIN
-  RETURN (SELECT string_agg(CASE WHEN token[1] ~* $r$^e?'(?!\s*(now|today|tomorrow|yesterday)\s*')$r$ THEN ' '''' '
-                                 WHEN token[1] ~ '^(--|/\*)' THEN ' ' WHEN token[1] ~ '^"' THEN token[1] ELSE lower(token[1]) END, '')
-            FROM regexp_matches(source, $r$\m[eE]'(?:[^'\\]|\\.|'')*'|'(?:[^']|'')*'|"[^"]*"|--[^\n]*|/\*(?:[^*]|\*+[^*/])*\*+/|\w+|\s+|.$r$, 'g') token);
-END $$;
-
--- The names in code that stand between two patterns, but for keywords. Those without a schema have a null.
-CREATE FUNCTION lockstep.names_in(code text, before text, after text, OUT schema name, OUT name name) RETURNS SETOF record LANGUAGE plpgsql STABLE AS $$
-BEGIN
-  RETURN QUERY SELECT DISTINCT btrim(m[1], '"')::name, btrim(m[2], '"')::name
-    FROM regexp_matches(code, before || '(?:("[^"]+"|\m\w+)\s*\.\s*)?("[^"]+"|\m\w+\M)' || after, 'g') m
-   WHERE m[1] IS NOT NULL OR m[2] NOT IN (SELECT word FROM pg_get_keywords() WHERE catcode IN ('R', 'C'));
-END $$;
-
--- The functions that code can call, given the schemas that are searched. With none given, all are.
-CREATE FUNCTION lockstep.called_in(code text, path name[]) RETURNS oid[] LANGUAGE plpgsql STABLE AS $$
-BEGIN
-  RETURN ARRAY(SELECT p.oid FROM lockstep.names_in(code, '', '(?=\s*\()') JOIN pg_proc p ON proname = name JOIN pg_namespace n ON n.oid = pronamespace
-                WHERE coalesce(nspname = schema, nspname = ANY (path), true));
-END $$;
-
--- The schemas in a search path.
-CREATE FUNCTION lockstep.schemas(search_path text, role name) RETURNS name[] LANGUAGE sql STRICT
-  RETURN array_replace(regexp_split_to_array(translate('pg_catalog, ' || search_path, '"', ''), '\s*,\s*')::name[], '$user', role);
-
--- The users' functions among these, and those that they call, directly or through others. Each comes
--- with its code, if that can be read, and with the schemas in which it looks for names.
-CREATE FUNCTION lockstep.reach(functions oid[], outer_path name[], OUT function oid, OUT code text, OUT path name[])
-RETURNS SETOF record LANGUAGE plpgsql STABLE AS $$
-DECLARE at int := 0;
-BEGIN
-  WHILE at < cardinality(functions) LOOP
-    at := at + 1;
-    CONTINUE WHEN functions[at] < 16384 OR array_position(functions, functions[at]) < at;
-    SELECT p.oid, lockstep.code(concat_ws(' ', CASE WHEN lanname IN ('sql', 'plpgsql') THEN prosrc END, pg_get_function_sqlbody(p.oid), pg_get_expr(proargdefaults, 0))),
-           coalesce((SELECT lockstep.schemas(option_value, pg_get_userbyid(proowner)) FROM pg_options_to_table(proconfig) WHERE option_name = 'search_path'), outer_path)
-      INTO function, code, path FROM pg_proc p JOIN pg_language l ON l.oid = prolang WHERE p.oid = functions[at];
-    functions := functions || lockstep.called_in(code, path);
-    RETURN NEXT;
-  END LOOP;
-END $$;
-
--- The application's own settings that a statement reads, itself or in functions that it calls.
-CREATE FUNCTION lockstep.settings_read_by(source text) RETURNS text[] LANGUAGE plpgsql STABLE AS $$
-BEGIN
-  source := concat(source, (SELECT string_agg(concat(' ', prosrc, pg_get_function_sqlbody(oid)), '')
-                              FROM lockstep.reach(lockstep.called_in(lockstep.code(source), NULL), NULL) JOIN pg_proc ON oid = function));
-  RETURN ARRAY(SELECT m[1] FROM regexp_matches(source, $r$current_setting\s*\(\s*'(\w+\.[\w.]+)'$r$, 'gi') m
-                WHERE NOT EXISTS (SELECT FROM pg_settings WHERE name = lower(m[1])));
-END $$;
-
--- What in a function's own code can give another result on a follower.
-CREATE FUNCTION lockstep.variation(function oid, code text, path name[]) RETURNS text LANGUAGE plpgsql STABLE AS $$
+-- What in an object's own code can give another result on a follower.
+CREATE FUNCTION lockstep.variation(object oid, code text, path name[]) RETURNS text LANGUAGE plpgsql STABLE AS $$
 DECLARE
   without_false_froms text := regexp_replace(code, '\m(distinct\s+|(extract|substring|trim|overlay)\s*\(([^()]|\([^()]*\))*)\mfrom\M', '', 'g');
 BEGIN
@@ -74,14 +21,14 @@ BEGIN
         AND (SELECT bool_and(nspname <> ALL (path)) FROM pg_proc JOIN pg_namespace n ON n.oid = pronamespace WHERE proname = name) LIMIT 1),
     -- Followers run in UTC.
     (SELECT 'takes a timestamp with time zone and names no zone' FROM pg_proc
-      WHERE oid = function AND 'timestamptz'::regtype::oid = ANY (proargtypes) AND code ~ '\m(date|date_trunc|date_part|to_char|extract|text|timestamp)\M'
+      WHERE oid = object AND 'timestamptz'::regtype::oid = ANY (proargtypes) AND code ~ '\m(date|date_trunc|date_part|to_char|extract|text|timestamp)\M'
         AND concat(prosrc, pg_get_function_sqlbody(oid), proconfig) !~* 'at\s+time\s+zone|timezone|epoch' AND current_setting('TimeZone') !~* '^(etc/)?(utc|gmt)$'));
 END $$;
 
--- The functions that a follower must run for a table's rows: those of its generated columns, and
--- else those of its indexes, its partition key and its statistics. Any index on a range can run its difference.
-CREATE VIEW lockstep.evaluated (relation, object, writer, is_generated, function) AS
-  SELECT relation, object, writer, is_generated, coalesce((SELECT oprcode::oid FROM pg_operator WHERE oid = refobjid AND refclassid = tableoid), refobjid)
+-- The functions, operators and domains that a follower must run for a table's rows: those of its generated columns,
+-- and else those of its indexes, its partition key and its statistics. Any index on a range can run its difference.
+CREATE VIEW lockstep.evaluated (relation, user_of, writer, is_generated, used) AS
+  SELECT relation, object, writer, is_generated, refobjid
     FROM (SELECT coalesce((SELECT indrelid FROM pg_index WHERE indexrelid = objid), objid), objid, xmin, false, refclassid, refobjid
             FROM pg_depend WHERE classid = 'pg_class'::regclass AND objsubid = 0
           UNION ALL
@@ -89,8 +36,8 @@ CREATE VIEW lockstep.evaluated (relation, object, writer, is_generated, function
           UNION ALL
           SELECT adrelid, adrelid, d.xmin, true, refclassid, refobjid
             FROM pg_attrdef a JOIN pg_attribute ON (attrelid, attnum) = (adrelid, adnum) JOIN pg_depend d ON (classid, objid) = (a.tableoid, a.oid)
-           WHERE attgenerated <> '') uses (relation, object, writer, is_generated, refclassid, refobjid)
-   WHERE refclassid IN ('pg_proc'::regclass, 'pg_operator'::regclass)
+           WHERE attgenerated <> '' AND refobjid <> atttypid) uses (relation, object, writer, is_generated, refclassid, refobjid)
+   WHERE (refclassid IN ('pg_proc'::regclass, 'pg_operator'::regclass) OR refclassid = 'pg_type'::regclass AND (SELECT typtype FROM pg_type WHERE oid = refobjid) = 'd')
      AND (SELECT relpersistence FROM pg_class WHERE oid = relation) = 'p'
   UNION ALL
   SELECT 0, rngtypid, xmin, false, rngsubdiff FROM pg_range WHERE rngsubdiff::oid >= 16384;
@@ -99,16 +46,18 @@ CREATE VIEW lockstep.evaluated (relation, object, writer, is_generated, function
 CREATE FUNCTION lockstep.follower_path(relation oid) RETURNS name[] LANGUAGE sql
   RETURN lockstep.schemas(lockstep.search_path(ARRAY[relation]::regclass[]), coalesce((SELECT pg_get_userbyid(relowner) FROM pg_class WHERE oid = relation), ''));
 
--- Refuses to have followers run these functions for a table, if one is IMMUTABLE in name only. A
+-- Refuses to have followers run these objects for a table, if one is IMMUTABLE in name only. A
 -- superuser can vouch for those of an index, where they change no row.
-CREATE FUNCTION lockstep.require_immutable(functions oid[], relation oid, is_generated boolean, role name) RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION lockstep.require_immutable(objects oid[], relation oid, is_generated boolean, role name) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE culprit text;
 BEGIN
   IF NOT is_generated AND (SELECT rolsuper FROM pg_authid WHERE rolname = role) THEN
     RETURN;
   END IF;
-  SELECT format('%s, which %s', function::regprocedure, variation) INTO culprit
-    FROM lockstep.reach(functions, lockstep.follower_path(relation)), lockstep.variation(function, code, path) WHERE variation IS NOT NULL LIMIT 1;
+  SELECT format('%s, which %s', pg_describe_object(class, object, 0), variation) INTO culprit
+    FROM lockstep.reach(objects, lockstep.follower_path(relation)), lockstep.variation(object, code, path),
+         unnest('{pg_proc, pg_operator, pg_cast, pg_type}'::regclass[]) class
+   WHERE variation IS NOT NULL AND pg_describe_object(class, object, 0) IS NOT NULL LIMIT 1;
   IF FOUND THEN
     CALL lockstep.refuse(
       format('%s of %s that runs %s', CASE WHEN is_generated THEN 'a generated column' ELSE 'an index, a partition key or a statistic' END,
@@ -117,34 +66,39 @@ BEGIN
   END IF;
 END $$;
 
--- Requires that of what a statement has added to these tables and indexes, or of these functions if they are in such use.
-CREATE FUNCTION lockstep.check_immutable(objects oid[], of_functions boolean, role name) RETURNS void LANGUAGE plpgsql AS $$
+-- Requires that of what a statement has added to these tables and indexes.
+CREATE FUNCTION lockstep.check_new_uses(objects oid[], role name) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-  IF of_functions THEN
-    PERFORM lockstep.require_immutable(objects, relation, is_generated, role)
-       FROM (SELECT min(relation) relation, is_generated, function FROM lockstep.evaluated GROUP BY 2, 3 OFFSET 0) uses
-      WHERE (SELECT bool_or(reached.function = ANY (objects)) FROM lockstep.reach(ARRAY[uses.function], lockstep.follower_path(relation)) reached);
-  ELSE
-    -- An index that was built concurrently has been committed already.
-    PERFORM lockstep.require_immutable(ARRAY[function], relation, is_generated, role) FROM lockstep.evaluated
-      WHERE object = ANY (objects || ARRAY(SELECT indexrelid FROM pg_index WHERE indrelid = ANY (objects)))
-        AND (relation <> ALL (objects) OR lockstep.written(writer, NULL));
-  END IF;
+  -- An index that was built concurrently has been committed already.
+  PERFORM lockstep.require_immutable(ARRAY[used], relation, is_generated, role) FROM lockstep.evaluated
+    WHERE user_of = ANY (objects || ARRAY(SELECT indexrelid FROM pg_index WHERE indrelid = ANY (objects)))
+      AND (relation <> ALL (objects) OR lockstep.written(writer, NULL));
+END $$;
+
+-- Requires it of these functions, operators, casts and domains, if followers run them already.
+CREATE FUNCTION lockstep.check_new_code(objects oid[], role name) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+  PERFORM lockstep.require_immutable(objects, relation, is_generated, role)
+     FROM (SELECT min(relation) relation, is_generated, used FROM lockstep.evaluated GROUP BY 2, 3 OFFSET 0) uses
+    WHERE (SELECT bool_or(object = ANY (objects)) FROM lockstep.reach(ARRAY[used], lockstep.follower_path(relation)));
 END $$;
 
 -- Refuses what this statement added to these tables and types, if a follower could not repeat it.
 CREATE FUNCTION lockstep.check_repeatable(objects oid[], source text, role name) RETURNS void LANGUAGE plpgsql AS $$
-DECLARE definition text;
+DECLARE
+  naming CONSTANT oid[] := '{pg_node_tree, aclitem, regproc, regprocedure, regoper, regoperator, regclass, regtype, regnamespace, regcollation,
+    aclitem[], regproc[], regprocedure[], regoper[], regoperator[], regclass[], regtype[], regnamespace[], regcollation[]}'::regtype[];
+  definition text;
 BEGIN
   IF EXISTS (
        SELECT FROM pg_attribute a JOIN pg_class c ON c.oid = attrelid JOIN pg_type t ON t.oid = atttypid
         WHERE attrelid = ANY (objects) AND attnum > 0 AND relkind IN ('r', 'c') AND relpersistence = 'p'
           AND (ARRAY[t.oid, typelem, typbasetype] && '{pg_ndistinct, pg_dependencies, pg_mcv_list, pg_brin_bloom_summary, pg_brin_minmax_multi_summary, gtsvector}'::regtype[]::oid[]
-               -- Not all values of these can be read back, such as the name of an overloaded function.
-               OR ARRAY[t.oid, typelem, typbasetype] && '{pg_node_tree, regproc, regoper, aclitem, regproc[], regoper[], aclitem[]}'::regtype[]::oid[]
+               -- Not all values of these can be read back, such as the name of an overloaded function or of a temporary table.
+               OR ARRAY[t.oid, typelem, typbasetype] && naming
                   AND lockstep.written(a.xmin, NULL) AND NOT (SELECT rolsuper FROM pg_authid WHERE rolname = role)
                OR 'pg_node_tree'::regtype IN (typbasetype, CASE relkind WHEN 'c' THEN t.oid END))) THEN
-    CALL lockstep.refuse('a column of an internal type whose text PostgreSQL cannot read back', 'Cast it to text.');
+    CALL lockstep.refuse('a column of an internal type, such as regclass, whose text another node cannot always read', 'Store it as text, and cast it where it is used.');
   END IF;
   IF source ~* '\m(always|replica)\M' THEN
     IF NOT (SELECT rolsuper FROM pg_authid WHERE rolname = role) AND EXISTS (

@@ -88,6 +88,11 @@ impl Node {
         self.connect_to("postgres").run(sql)
     }
 
+    /// Gives a function another body unseen, as if it had had that before Lockstep came.
+    pub fn slip_in(&self, function: &str, body: &str) {
+        self.sql(&format!("UPDATE pg_proc SET prosrc = $body${body}$body$ WHERE oid = '{function}'::regproc"));
+    }
+
     /// All its processes. The postmaster is left stopped.
     pub fn processes(&self) -> Vec<Pid> {
         let pid_file = fs::read_to_string(self.server.folder.join("postmaster.pid")).unwrap_or_default();
