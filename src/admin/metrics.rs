@@ -13,14 +13,60 @@ const SECONDS: &[f64] = &[0.0005, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.
 /// Samples are folded into their buckets this often, whether or not anyone reads them.
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(1);
 
+/// By each metric's name, without `lockstep_`.
+const MEANINGS: &[(&str, &str)] = &[
+    ("apply_batches_total", "Batches of records that nodes have applied."),
+    ("clients", "Clients that are logged in."),
+    ("clients_waiting", "Clients that wait for a pooled connection."),
+    ("commit_wait_seconds", "How long a commit's reply was held."),
+    ("commits_total", "Commits that waited for the followers."),
+    ("consumer_behind_records", "Journal records that a consumer has yet to commit."),
+    ("consumer_failed", "Whether a consumer shows an error."),
+    ("consumer_failures_total", "How often a consumer's manager has stopped with an error."),
+    ("epoch", "Rises when the lead changes or restarts."),
+    ("failovers_total", "Leads that were lost."),
+    ("fences_total", "Markers that the proxy committed, to wait for earlier commits."),
+    ("id_counters_refused", "ID counters that were rolled back, and are not repaired."),
+    ("id_rollbacks_total", "Rollbacks of ID counters that were detected."),
+    ("journal_bytes", "The size of the journal's files."),
+    ("journal_records_total", "The index of the journal's last record."),
+    ("lacks_standby", "Whether there should be a standby, and none mirrors this proxy."),
+    ("lead_transactions_total", "Transactions that stayed on the lead, by reason."),
+    ("login_failures_total", "Wrong passwords."),
+    ("mirroring", "Whether this standby mirrors the serving proxy."),
+    ("node_behind_records", "Journal records that a node has yet to apply."),
+    ("node_changes_total", "How often a node has come into a state."),
+    ("node_lead", "Whether a node leads."),
+    ("node_state", "Whether a node is in a state."),
+    ("opaque_commits_total", "Commits that needed the full ticket."),
+    ("paused", "Whether new transactions are held back."),
+    ("pool_connections", "Connections to a node for clients' use."),
+    ("reads_total", "Balanced reads, by the node that ran them."),
+    ("recovered_transactions_total", "Transactions that met a failover, by outcome."),
+    ("recoveries_total", "Recoveries of nodes, by strategy."),
+    ("serving", "Whether this proxy serves, and does not stand by."),
+    ("sessions_ended_total", "Sessions whose state could not be rebuilt."),
+    ("sweeps_total", "Fences that also looked for changes which leave no trace."),
+    ("verify_differences", "Differences that the last comparison of the nodes found."),
+    ("verify_passes_total", "Comparisons of the nodes."),
+    ("writable", "Whether this proxy takes writes."),
+];
+
 pub struct Exporter(PrometheusHandle);
+
+/// Puts each metric's meaning before its type.
+pub fn explain(text: &str) -> String {
+    let explained = |line: &str| {
+        let name = line.strip_prefix("# TYPE lockstep_")?.split(' ').next()?;
+        let (_, meaning) = MEANINGS.iter().find(|(known, _)| *known == name)?;
+        Some(format!("# HELP lockstep_{name} {meaning}\n{line}"))
+    };
+    text.split_inclusive('\n').map(|line| explained(line).unwrap_or_else(|| line.into())).collect()
+}
 
 impl Exporter {
     pub fn install() -> anyhow::Result<Exporter> {
         let handle = PrometheusBuilder::new().set_buckets(SECONDS)?.install_recorder()?;
-        metrics::describe_counter!("lockstep_commits_total", "Commits that waited for the followers.");
-        metrics::describe_histogram!("lockstep_commit_wait_seconds", "How long a commit's reply was held.");
-        metrics::describe_gauge!("lockstep_clients", "Clients that are logged in.");
         for name in [
             "commits",
             "opaque_commits",
@@ -90,6 +136,6 @@ impl Exporter {
                 let _ = writeln!(text, "lockstep_pool_connections{{node=\"{name}\",state=\"{state}\"}} {count}");
             }
         }
-        text
+        explain(&text)
     }
 }

@@ -69,9 +69,13 @@ pub async fn open_on_standby(
             "/metrics",
             get(async |State(outlook): State<Arc<Outlook>>| {
                 let gauges = [("serving", false), ("writable", false), ("mirroring", outlook.is_mirroring())];
-                gauges
-                    .map(|(name, is_so)| format!("# TYPE lockstep_{name} gauge\nlockstep_{name} {}\n", u8::from(is_so)))
-                    .concat()
+                super::metrics::explain(
+                    &gauges
+                        .map(|(name, is_so)| {
+                            format!("# TYPE lockstep_{name} gauge\nlockstep_{name} {}\n", u8::from(is_so))
+                        })
+                        .concat(),
+                )
             }),
         )
         .route(

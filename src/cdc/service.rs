@@ -51,8 +51,8 @@ struct Consumer {
     is_active: AtomicBool,
     is_stopping: Arc<AtomicBool>,
     failure: Mutex<Option<String>>,
-    /// Why its sink has had to try again since its last commit.
-    refusal: Arc<Mutex<Option<String>>>,
+    /// Why its sink or its snapshot has had to try again since its last commit.
+    setback: Arc<Mutex<Option<String>>>,
     /// A database or a table in its settings that does not exist.
     unknown_name: Mutex<Option<String>>,
 }
@@ -87,8 +87,8 @@ impl Consumers {
         for settings in &cluster.config.consumers {
             let folder = Folder::new(&cluster.config.data_dir, &settings.name);
             let is_stopping = Arc::new(AtomicBool::new(false));
-            let refusal = Arc::new(Mutex::new(None));
-            let (interrupt, noted) = (is_stopping.clone(), refusal.clone());
+            let setback = Arc::new(Mutex::new(None));
+            let (interrupt, noted) = (is_stopping.clone(), setback.clone());
             let gives_up = move |cause: &str| {
                 *noted.lock() = Some(format!("its webhook takes no events: {cause}"));
                 interrupt.load(Ordering::Relaxed)
@@ -107,7 +107,7 @@ impl Consumers {
                 is_active: AtomicBool::new(false),
                 is_stopping,
                 failure: Mutex::new(None),
-                refusal,
+                setback,
                 unknown_name: Mutex::new(None),
             });
             // A utility that has the work keeps it, until an admin hands it back.
@@ -340,7 +340,7 @@ impl Consumer {
             snapshot_pending: state.needs_all || !state.pending.is_empty() || has_requests,
             error: damage
                 .or(gap)
-                .or(self.failure.lock().clone().or(self.refusal.lock().clone()).filter(|_| worker != "utility"))
+                .or(self.failure.lock().clone().or(self.setback.lock().clone()).filter(|_| worker != "utility"))
                 .or(self.unknown_name.lock().clone()),
         }
     }
@@ -366,9 +366,13 @@ impl Surroundings for Inside<'_> {
 
     fn committed(&self, state: &State) -> Result {
         self.consumer.is_active.store(true, Ordering::SeqCst);
-        *self.consumer.refusal.lock() = None;
+        *self.consumer.setback.lock() = None;
         self.consumer.note(ManagerEvent::Commit { index: state.index, position: state.position });
         Ok(())
+    }
+
+    fn set_back(&self, cause: &anyhow::Error) {
+        *self.consumer.setback.lock() = Some(format!("its snapshot starts again: {cause:#}"));
     }
 
     fn must_yield(&self) -> bool {

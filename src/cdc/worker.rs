@@ -29,6 +29,8 @@ pub trait Surroundings {
     fn committed(&self, _state: &State) -> Result {
         Ok(())
     }
+    /// Is told why a snapshot has to start again.
+    fn set_back(&self, _cause: &anyhow::Error) {}
     /// Whether the work should end.
     fn must_yield(&self) -> bool;
 }
@@ -208,6 +210,7 @@ impl Worker<'_> {
         if let Err(error) = self.try_snapshot(&mut failure) {
             failure.map_or(Ok(()), Err)?;
             tracing::warn!("a snapshot for the consumer {} starts again: {error:#}", self.name);
+            self.surroundings.set_back(&error);
             std::thread::sleep(SNAPSHOT_RETRY_PAUSE);
             return self.manager.resume(self.state.mark.as_deref());
         }

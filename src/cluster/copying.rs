@@ -12,10 +12,10 @@ use bytes::Bytes;
 use tokio::time::timeout;
 
 use super::mirror::{self, Message};
-use super::store::Folder;
+use super::standby::Term;
 use crate::config::{self, Etcd};
+use crate::journal::block;
 use crate::journal::record::Body;
-use crate::journal::{Journal, block};
 use crate::net::Socket;
 use crate::node::{Access, Connection, HOME, Node};
 
@@ -33,14 +33,16 @@ pub async fn connect(access: &Arc<Access>, address: &str, own: &str) -> anyhow::
 /// Copies until the connection ends. `on_beat` is called each time that all which came is on the disk.
 pub async fn copy(
     socket: &mut Socket,
-    folder: &Folder,
-    journal: &mut Journal,
+    Term { folder, journal, reached, .. }: &mut Term,
     on_beat: impl Fn(),
 ) -> anyhow::Result<std::convert::Infallible> {
     Message::Hello { branch: journal.lineage.branch.clone(), first: journal.first(), last: journal.last() }.put(socket);
     let Message::Welcome { lineage, last, anew } = next(socket).await? else { bail!("it sent a message out of place") };
     // A member list is of no use without the whole journal, and would pass this copy off as that.
     folder.forget()?;
+    if anew.is_some() || lineage.branch != journal.lineage.branch {
+        reached.clear();
+    }
     match anew {
         Some(id) => journal.reset(id, last + 1)?,
         None if lineage.branch != journal.lineage.branch => journal.truncate(last)?,
@@ -62,9 +64,11 @@ pub async fn copy(
                 journal.append(Arc::unwrap_or_clone(record), std::mem::replace(&mut spool, journal.spool()))?;
             }
             Message::Files(files) => put_files(folder.path(), files)?,
+            Message::Reached(heads) if heads.is_empty() => {}
+            Message::Reached(heads) => *reached = heads,
             Message::Beat { round } => {
                 let last = journal.flush();
-                Message::Stored { round, last }.put(socket);
+                Message::Stored { round, last, reached: reached.clone() }.put(socket);
                 socket.flush().await?;
                 journal.maintain(last)?;
                 on_beat();

@@ -14,7 +14,7 @@ use super::database::Database;
 use super::lead::Lead;
 use super::pace::Pace;
 use crate::capture::{Commit, Event, Sequences, Stream};
-use crate::journal::record::Record;
+use crate::journal::record::{Heads, Record};
 use crate::node;
 use crate::position::{Index, Lsn, Position};
 use crate::wire::backend::code;
@@ -40,7 +40,7 @@ pub struct Control {
     streams_bulk: bool,
     /// Another feed waits for this one to reach that point.
     awaited: Lsn,
-    /// Every commit up to here is in the journal. It is kept up only while it is awaited.
+    /// Every commit up to here is in the journal. It is kept up with each tick, and closely while it is awaited.
     reached: Lsn,
 }
 
@@ -61,6 +61,15 @@ impl Control {
 
     fn is_idle(&self) -> bool {
         self.users == 0 && self.last_used.is_none_or(|used| used.elapsed() > LINGER)
+    }
+}
+
+impl Lead {
+    /// For each database, a point in this lead's log up to which every commit is in the journal.
+    pub(super) fn reached(&self) -> Heads {
+        let reached =
+            |database: &Database| Position { epoch: self.tenure.first_epoch, lsn: database.control.borrow().reached };
+        self.all_databases().iter().map(|database| (database.name.clone(), reached(database))).collect()
     }
 }
 
@@ -175,12 +184,14 @@ impl Feed<'_> {
             tokio::select! {
                 biased;
                 _ = ticks.tick() => {
-                    database.control.send_modify(|control| control.streams_bulk = stream.has_large_transaction());
+                    database.control.send_modify(|control| {
+                        (control.streams_bulk, control.reached) = (stream.has_large_transaction(), self.reached);
+                    });
                     // The slot has had the time since the last tick to take what it was told.
                     if confirmed >= stream.opened_at && self.park() {
                         return Ok(());
                     }
-                    confirmed = self.confirmable().unwrap_or(confirmed);
+                    confirmed = self.confirmable().map_or(confirmed, |lsn| lsn.max(confirmed));
                     stream.confirm(confirmed);
                 }
                 filled = async { if asks { stream.fill_asking().await } else { stream.fill().await } } => filled?,
@@ -210,8 +221,10 @@ impl Feed<'_> {
     fn confirmable(&mut self) -> Option<Lsn> {
         self.unconfirmed.pop_back_if(|(index, _)| *index == self.last_index);
         self.unconfirmed.push_back((self.last_index, self.reached));
-        let recorded = self.lead.commits.marks().recorded.min(self.lead.commits.mirrors.everywhere());
-        std::iter::from_fn(|| self.unconfirmed.pop_front_if(|(index, _)| *index <= recorded)).last().map(|(_, lsn)| lsn)
+        let (commits, first_epoch) = (&self.lead.commits, self.lead.tenure.first_epoch);
+        let recorded = commits.marks().recorded;
+        let (_, lsn) = std::iter::from_fn(|| self.unconfirmed.pop_front_if(|(index, _)| *index <= recorded)).last()?;
+        Some(commits.mirrors.everywhere(&self.database.name, first_epoch).map_or(lsn, |mirrored| mirrored.min(lsn)))
     }
 
     async fn commit(&mut self, commit: Commit) -> Result<(), Broken> {

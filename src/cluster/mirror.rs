@@ -18,7 +18,7 @@ use super::Cluster;
 use crate::journal::record::{Body, Heads, Record};
 use crate::journal::{Cursor, Journal, Lineage};
 use crate::net::Socket;
-use crate::position::Index;
+use crate::position::{Epoch, Index, Lsn};
 use crate::wire::{self, FRAME_LENGTH_MAX};
 
 /// The start-up parameter with which a standby logs in. Its value is the standby's address.
@@ -50,6 +50,8 @@ pub enum Message {
     Record(Arc<Record>),
     /// Every file of [`companions`], with its content if that is new.
     Files(BTreeMap<PathBuf, Option<Bytes>>),
+    /// How far the lead's log has been read for each database. Every commit up to there has been sent.
+    Reached(Heads),
     /// All that there was when this round was asked for has been sent.
     Beat {
         round: u64,
@@ -58,12 +60,13 @@ pub enum Message {
     Stored {
         round: u64,
         last: Index,
+        reached: Heads,
     },
 }
 
-#[derive(Clone, Copy)]
 struct Copy {
     last: Index,
+    reached: Heads,
     round: u64,
     heard_at: Instant,
     is_connected: bool,
@@ -112,21 +115,17 @@ pub fn is_companion(name: &Path) -> bool {
 }
 
 impl Mirrors {
-    /// The last record that every standby has.
-    pub(super) fn everywhere(&self) -> Index {
+    /// How far a database's slot may go, so that every standby knows its copy to lack nothing before that.
+    pub(super) fn everywhere(&self, database: &str, first_epoch: Epoch) -> Option<Lsn> {
         let copies = self.copies.borrow();
-        copies
-            .values()
-            .filter(|copy| copy.heard_at.elapsed() < PATIENCE)
-            .map(|copy| copy.last)
-            .min()
-            .unwrap_or(Index::MAX)
+        let present = copies.values().filter(|copy| copy.heard_at.elapsed() < PATIENCE);
+        present.map(|copy| copy.reached.get(database).map_or(Lsn(0), |reached| reached.lsn_since(first_epoch))).min()
     }
 
     /// The last record that a standby has, while it is mirroring.
     pub(super) fn last_of(&self, address: &str) -> Option<Index> {
-        let copy = self.copies.borrow().get(address).copied();
-        copy.filter(|copy| copy.is_connected && copy.heard_at.elapsed() < PATIENCE).map(|copy| copy.last)
+        let copies = self.copies.borrow();
+        copies.get(address).filter(|copy| copy.is_connected && copy.heard_at.elapsed() < PATIENCE).map(|copy| copy.last)
     }
 
     /// Waits until a standby has all that there is now. Says `false` if it has gone.
@@ -175,9 +174,9 @@ impl Cluster {
         beats.set_missed_tick_behavior(MissedTickBehavior::Delay);
         // Files wait for the records that they speak of, but for the first: a copy must never be without them.
         let (mut sent, mut done) = (BTreeMap::new(), 0);
-        let mut due = Some((0, 0, companions(&self.config.data_dir)));
+        let mut due = Some((0, 0, companions(&self.config.data_dir), Heads::new()));
         loop {
-            if let Some((_, round, files)) = due.take_if(|(index, ..)| *index <= cursor.index()) {
+            if let Some((_, round, files, reached)) = due.take_if(|(index, ..)| *index <= cursor.index()) {
                 let news = files
                     .iter()
                     .map(|(name, content)| (name.clone(), (sent.get(name) != Some(content)).then(|| content.clone())));
@@ -188,14 +187,15 @@ impl Cluster {
                     Message::Heads(heads).put(socket);
                 }
                 (sent, done) = (files, round);
+                Message::Reached(reached).put(socket);
                 Message::Beat { round }.put(socket);
             }
             flush(socket).await?;
             tokio::select! {
                 biased;
                 message = Message::take(socket) => {
-                    let Message::Stored { round, last } = message? else { bail!("it sent a message out of place") };
-                    let copy = Copy { last, round, heard_at: *heard_at.insert(Instant::now()), is_connected: true };
+                    let Message::Stored { round, last, reached } = message? else { bail!("it sent a message out of place") };
+                    let copy = Copy { last, reached, round, heard_at: *heard_at.insert(Instant::now()), is_connected: true };
                     mirrors.copies.send_modify(|copies| _ = copies.insert(address.into(), copy));
                 }
                 () = async { tokio::select! { _ = beats.tick() => {}, _ = rounds.changed() => {} } } => {
@@ -204,7 +204,8 @@ impl Cluster {
                     }
                     due.get_or_insert_with(|| {
                         let (round, files) = (*rounds.borrow(), companions(&self.config.data_dir));
-                        (journal.last(), round, files)
+                        let reached = self.current_lead().map(|lead| lead.reached()).unwrap_or_default();
+                        (journal.last(), round, files, reached)
                     });
                 }
                 () = cursor.ready() => for record in cursor.read().await? {

@@ -63,6 +63,7 @@ pub use verification::Verdict;
 
 use crate::config::{self, Config};
 use crate::etcd::Office;
+use crate::journal::record::Heads;
 use crate::node::{Access, Node};
 use crate::recovery::{Catalogue, Service, Site, Snapshot};
 use crate::sql::statement::Failure;
@@ -81,6 +82,8 @@ pub struct Cluster {
     pub office: Option<Arc<Office>>,
     /// Its member list came from etcd, so another proxy may have served before it.
     pub has_inherited: bool,
+    /// How far its copy of the journal was known to be whole, in the last lead's log, when it took over.
+    mirrored: Heads,
     resigned: CancellationToken,
     pub commits: Arc<Commits>,
     pub hosts: Arc<Hosts>,
@@ -107,7 +110,7 @@ impl Cluster {
     /// The future runs the cluster, and ends only if it cannot go on.
     pub fn open(
         config: Config,
-        Term { folder, journal, office, inherited }: Term,
+        Term { folder, journal, office, reached, inherited }: Term,
         catalogue: Catalogue,
     ) -> anyhow::Result<(Arc<Cluster>, impl Future<Output = anyhow::Error>)> {
         journal.publish();
@@ -130,6 +133,7 @@ impl Cluster {
             history,
             office,
             has_inherited,
+            mirrored: reached,
             resigned: CancellationToken::new(),
             config,
             commits,

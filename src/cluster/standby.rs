@@ -14,6 +14,7 @@ use super::store::{self, Folder};
 use super::{copying, takeover};
 use crate::config::{self, Config};
 use crate::etcd::{self, Candidate, Office, Roll};
+use crate::journal::record::Heads;
 use crate::journal::{self, Journal, Lineage};
 use crate::node::Access;
 
@@ -30,6 +31,8 @@ pub struct Term {
     pub(super) folder: Folder,
     pub(super) journal: Journal,
     pub(super) office: Option<Arc<Office>>,
+    /// How far the last lead's log had been read when the mirror last said so. The journal has all before that.
+    pub(super) reached: Heads,
     /// The member list, if that came from etcd.
     pub(super) inherited: Option<Members>,
 }
@@ -74,7 +77,7 @@ impl Term {
         if config.etcd.is_none() && journal.lineage.is_copy {
             journal.relabel(journal.lineage.fork(journal.last()))?;
         }
-        Ok(Term { folder, journal, office: None, inherited: None })
+        Ok(Term { folder, journal, office: None, reached: Heads::new(), inherited: None })
     }
 
     /// Returns once this proxy has the office, and is ready to serve.
@@ -141,7 +144,7 @@ impl Term {
                 let on_beat = || *outlook.heard_at.lock() = Some(Instant::now());
                 let copy = async {
                     let mut proxy = copying::connect(access, &card.address, own).await?;
-                    copying::copy(&mut proxy.socket, &self.folder, &mut self.journal, on_beat).await
+                    copying::copy(&mut proxy.socket, self, on_beat).await
                 };
                 let Err(error) = copy.await;
                 outlook.mirror_ended.notify_one();

@@ -26,7 +26,7 @@ use crate::journal::Lineage;
 use crate::journal::record::{Heads, Record};
 use crate::node::progress::Progress;
 use crate::node::{self, APPLICATION, Access, HOME, Lazy, Node, slots};
-use crate::position::Lsn;
+use crate::position::{Lsn, Position};
 use crate::{apply, recovery};
 
 /// Whether the data folder's list is further on than etcd's, as it is after a time without etcd.
@@ -123,6 +123,7 @@ pub async fn begin(term: &mut Term, config: &Config, office: &std::sync::Arc<Off
         }
         if journal.lineage.branch != lineage.branch {
             journal.truncate(lineage.shared(&journal.lineage.branch, journal.last()).unwrap_or(0))?;
+            term.reached.clear();
         }
         let has = |(branch, index): &(String, u64)| lineage.shared(branch, journal.last()) >= Some(*index);
         members.journal_end = members.journal_end.take().filter(has);
@@ -164,7 +165,7 @@ impl Cluster {
     /// slots have moved past its end.
     pub(super) async fn bridge_gap(&self, lead: &Node) -> Result<(), apply::Error> {
         let (members, journal) = (self.roster.current(), &self.commits.journal);
-        let heads = journal.heads().1;
+        let (heads, lsn) = (journal.heads().1, |position: &Position| position.lsn_since(members.tenure.first_epoch));
         let (mut stored, mut gaps) = (BTreeMap::new(), BTreeSet::new());
         for database in lead.databases().await? {
             let mut connection = lead.connect(&database).await?;
@@ -174,7 +175,7 @@ impl Cluster {
             // A slot passes a commit only once the node's stored position has. One that is read again
             // gets the present epoch, which must be the one that it had.
             if let Some(head) = heads.get(&database).filter(|head| progress.position > **head)
-                && (slot.parse::<Lsn>(0)? > head.lsn_since(members.tenure.first_epoch)
+                && (slot.parse::<Lsn>(0)? > lsn(head).max(self.mirrored.get(&database).map_or(Lsn(0), lsn))
                     || members.tenure.first_epoch < members.epoch && head.epoch < members.epoch)
             {
                 gaps.insert(database.clone());

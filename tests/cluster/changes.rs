@@ -268,6 +268,20 @@ fn a_dead_webhook_costs_bounded_memory_and_holds_up_no_stop() {
 }
 
 #[test]
+fn a_snapshot_that_cannot_be_taken_shows_until_it_can() {
+    let cluster = Cluster::with(&format!("{CALM}{}", consumer("feed", "{ file = 'feed.jsonl' }", "in_proxy = true")));
+    cluster.connect().each(&[TABLE, "INSERT INTO t (n) VALUES (1)"]);
+    let mut holder = cluster.connect();
+    holder.run("BEGIN; LOCK t");
+    cluster.cli(&["cdc", "resend", "feed"]).unwrap();
+    until("the cause shows", || cluster.consumer("feed")["error"].to_string().contains("public.t"));
+    holder.run("COMMIT");
+    cluster.await_consumer("feed", "manager");
+    assert_eq!(cluster.consumer("feed")["error"], Value::Null);
+    assert!(outline(&cluster.events_in("feed.jsonl")).ends_with("t:t r:t"));
+}
+
+#[test]
 fn a_consumer_hears_of_a_wrong_name_a_swapped_database_and_a_lost_data_folder() {
     let wanted = "in_proxy = true\ndatabases = ['app']\ntables = ['t']";
     let mut cluster = Cluster::with(&format!("{CALM}{}", consumer("feed", "{ file = 'feed.jsonl' }", wanted)));

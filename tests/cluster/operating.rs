@@ -49,6 +49,9 @@ fn every_described_call_is_there_and_the_read_only_token_changes_nothing() {
     alerts
         .filter(|word| word.starts_with("lockstep_") && !word.contains("consumer"))
         .for_each(|name| assert_contains(&metrics, name));
+    for name in metrics.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next()) {
+        assert_contains(&metrics, &format!("# HELP {name} "));
+    }
 }
 
 #[test]

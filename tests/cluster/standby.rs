@@ -178,6 +178,34 @@ fn a_standby_that_lacks_part_of_the_journal_loses_nothing_and_tells_of_the_gap()
 }
 
 #[test]
+fn commits_that_a_stalled_mirror_lacks_are_read_again_with_no_gap() {
+    let mut pair = Pair::start(with_a_consumer(), 1, LEASE, true);
+    pair.cluster.sql(TABLE);
+    // An idle database's slot moves past its last commit.
+    pair.cluster.connect_to("template1").run("CREATE TABLE elsewhere ()");
+    let (lead, slot) = (pair.cluster.node("a"), "FROM pg_replication_slots WHERE database = 'postgres'");
+    let passed = format!("SELECT confirmed_flush_lsn >= '{}' {slot}", lead.sql("SELECT pg_current_wal_lsn()"));
+    until("the slot has moved on", || lead.sql(&passed) == "t");
+
+    pair.turn();
+    pair.cut_off(false, true);
+    let cluster = pair.turn();
+    cluster.connect().each(&[INSERT; 3]);
+    let last = cluster.node("b").sql("SELECT lsn FROM lockstep.progress");
+    until("the lead has stored its position", || cluster.node("a").sql("SELECT lsn FROM lockstep.progress") == last);
+    cluster.stop_proxy(Signal::SIGKILL);
+    let standby = pair.turn();
+    until("the standby has given the mirror up", || standby.log().contains("no proxy serves"));
+    pair.cut_off(false, false);
+
+    let cluster = pair.serving();
+    cluster.settle();
+    cluster.sql(INSERT);
+    assert!(!cluster.log().contains("gap"));
+    assert_delivered_once(cluster);
+}
+
+#[test]
 fn a_proxy_that_reaches_no_node_hands_over_and_any_node_with_the_whole_journal_can_lead() {
     let mut pair = Pair::start(Cluster::unstarted("[timeouts]\nnode = '2s'", ""), 1, LEASE, false);
     pair.cluster.connect().each(&[TABLE, INSERT]);
