@@ -87,6 +87,15 @@ pub struct Holdings {
     pub last_use: u64,
 }
 
+impl Holdings {
+    /// Has a statement count as one whose text is not known, so that it is prepared anew.
+    pub fn distrust(&mut self, name: &[u8]) {
+        if let Some((source, _)) = self.statements.get_mut(name) {
+            *source = Bytes::new();
+        }
+    }
+}
+
 /// What a session asks of an idle backend.
 #[derive(Clone, Copy)]
 pub struct Wish<'a> {

@@ -146,8 +146,8 @@ impl Relay {
         self.misfit = !prepared.keeps_shape(description);
         if !self.misfit {
             prepared.set_fit(self.version());
-        } else if let Some((source, _)) = self.memory.held.statements.get_mut(prepared.parts().0) {
-            *source = Bytes::new();
+        } else {
+            self.memory.held.distrust(prepared.parts().0);
         }
     }
 }

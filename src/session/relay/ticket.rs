@@ -76,10 +76,8 @@ impl Relay {
         self.work.effects.absorb(&effects);
         self.work.ran_code = true;
         // Code that has not been read can replace a statement, and a rollback does not bring it back.
-        if (self.version() == 0 || self.is_blind())
-            && let Some((source, _)) = self.memory.held.statements.get_mut(TICKET_NAME.as_bytes())
-        {
-            *source = Bytes::new();
+        if self.version() == 0 || self.is_blind() {
+            self.memory.held.distrust(TICKET_NAME.as_bytes());
         }
     }
 
