@@ -86,7 +86,7 @@ pub struct Assembler {
     base_types: FxHashMap<u32, u32>,
     open: FxHashMap<u32, Transaction>,
     /// The transaction whose messages are coming, and whether they are a piece of a streamed one.
-    current: Option<(u32, bool)>,
+    pub current: Option<(u32, bool)>,
     /// Rows of a large transaction have come since this was last cleared.
     pub has_poured: bool,
 }

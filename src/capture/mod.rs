@@ -43,6 +43,15 @@ pub enum Event {
     Reached(Lsn),
 }
 
+/// When the changes of a large transaction are sent.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Delivery {
+    /// While it is still open.
+    Early,
+    /// At its commit, and so never if it rolls back.
+    Late,
+}
+
 pub struct Stream {
     connection: Connection,
     assembler: Assembler,
@@ -57,14 +66,16 @@ pub struct Stream {
 }
 
 impl Stream {
-    pub async fn open(node: &Node, database: &str, journal: &Arc<Journal>) -> Result<Stream> {
+    pub async fn open(node: &Node, database: &str, journal: &Arc<Journal>, delivery: Delivery) -> Result<Stream> {
         let settings = [("replication", "database"), ("logical_decoding_work_mem", DECODING_MEMORY)];
         let mut patience = slots::Patience::default();
         loop {
             let mut connection = node.connect_with(database, &settings).await?;
             let rows = connection.script(&format!("SELECT {}, pg_current_wal_flush_lsn()", slots::NAME)).await?;
             let row = rows.first().ok_or(wire::Malformed("no slot name"))?;
-            let options = "proto_version '2', streaming 'on', messages 'true', publication_names 'lockstep'";
+            let streaming = delivery == Delivery::Early;
+            let options =
+                format!("proto_version '2', streaming '{streaming}', messages 'true', publication_names 'lockstep'");
             frontend::query(
                 &mut connection.socket.output,
                 format!("START_REPLICATION SLOT {} LOGICAL 0/0 ({options})", row.text(0)),
@@ -116,6 +127,11 @@ impl Stream {
             }
         }
         Ok(None)
+    }
+
+    /// The transaction whose changes are coming just now, and how.
+    pub fn current(&self) -> Option<(u32, Delivery)> {
+        self.assembler.current.map(|(xid, is_piece)| (xid, if is_piece { Delivery::Early } else { Delivery::Late }))
     }
 
     pub fn has_large_transaction(&self) -> bool {

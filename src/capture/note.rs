@@ -49,6 +49,7 @@ pub struct Ddl {
     old_name: Option<String>,
     bound: Option<String>,
     optional: bool,
+    is_reloaded: bool,
     creates: Option<u32>,
     replaces: Vec<u32>,
     before: Vec<String>,
@@ -125,7 +126,11 @@ impl Statements {
             };
             NameEntry { operation, kind, name, old_name }
         });
-        let statement = [ddl.around, vec![ddl::without_validation(&definition, &ddl.tag, dialect)]].concat().join(";");
+        let mut statement = ddl::without_validation(&definition, &ddl.tag, dialect);
+        if ddl.is_reloaded {
+            statement = ddl::without_temporary_conversions(&statement, dialect);
+        }
+        let statement = [ddl.around, vec![statement]].concat().join(";");
         let steps = (ddl.before.into_iter().map(Step::Superuser))
             .chain([if ddl.optional { Step::Optional(statement) } else { Step::Statement(statement) }])
             .chain(ddl.amend.into_iter().map(Step::Amendment))

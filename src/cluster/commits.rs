@@ -34,6 +34,8 @@ pub struct Arrival {
 /// A token that is being looked out for, until this is dropped.
 pub struct Ticket {
     pub token: Token,
+    /// Its transaction, once the lead has answered.
+    pub xid: Option<u32>,
     arrival: watch::Receiver<Option<Arrival>>,
     commits: Arc<Commits>,
 }
@@ -137,7 +139,7 @@ impl Commits {
     pub fn expect(self: &Arc<Self>, token: Token) -> Ticket {
         let (sender, arrival) = watch::channel(None);
         self.tickets.lock().insert(token, sender);
-        Ticket { token, arrival, commits: self.clone() }
+        Ticket { token, xid: None, arrival, commits: self.clone() }
     }
 
     pub(super) fn arrive(&self, message: &[u8], xid: u32, index: Index, heavy: bool) {

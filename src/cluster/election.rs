@@ -3,6 +3,9 @@
 //! The order is what makes a change safe. The old lead's streams are cut, so the journal is final.
 //! The successor applies all of it and gets its slots. The new epoch is made durable. Only then do
 //! sessions reach the new lead, and learn from the journal what became of their commits.
+//!
+//! A lead that is *stuck* at an unreadable commit never gets past it. If no other node comes to take its
+//! place, it is forced to lead, which keeps that commit and every acknowledged one.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -10,9 +13,11 @@ use std::time::Duration;
 
 use futures_util::future::try_join_all;
 use tokio::sync::{mpsc, oneshot};
+use tokio::time::Instant;
 
 use super::commands::CommandError;
-use super::lead::{self, Lead};
+use super::history::Kind;
+use super::lead::{self, Blame, Lead};
 use super::members::{Members, Standing, Tenure};
 use super::tend::Attendance;
 use super::{Cluster, bootstrap, database_commands, health, tend};
@@ -30,6 +35,12 @@ pub struct Request {
     /// Start a new history from whatever that node holds.
     pub force: bool,
     pub reply: oneshot::Sender<Result<(), CommandError>>,
+}
+
+/// Why a node has not become the lead.
+enum Unfit {
+    Stuck,
+    Failed,
 }
 
 pub async fn run(cluster: &Arc<Cluster>, mut requests: mpsc::Receiver<Request>) -> anyhow::Error {
@@ -53,7 +64,7 @@ pub async fn run(cluster: &Arc<Cluster>, mut requests: mpsc::Receiver<Request>) 
 
 /// Returns only for a forced request, with no lead left.
 async fn keep_a_lead(cluster: &Arc<Cluster>, requests: &mut mpsc::Receiver<Request>) -> Request {
-    let mut wish: Option<Request> = None;
+    let (mut wish, mut stuck_since): (Option<Request>, _) = (None, None);
     loop {
         let name = match &wish {
             Some(request) => request.node.clone(),
@@ -65,7 +76,21 @@ async fn keep_a_lead(cluster: &Arc<Cluster>, requests: &mut mpsc::Receiver<Reque
                 },
             },
         };
-        let lead = install(cluster, &name).await;
+        let lead = match install(cluster, &name).await {
+            Ok(lead) => Some(lead).inspect(|_| stuck_since = None),
+            // Sessions wait twice as long.
+            Err(Unfit::Stuck)
+                if cluster.config.recovery.automatic
+                    && stuck_since.get_or_insert_with(Instant::now).elapsed() > cluster.timeouts().failover / 2 =>
+            {
+                let message = format!(
+                    "no other node can lead, so node {name} is forced to, with a commit that cannot be read. Delete the rows that are too large, and activate the other nodes with force"
+                );
+                cluster.history.record(Kind::Lead, Some(&name), message);
+                return Request { node: name, force: true, reply: oneshot::channel().0 };
+            }
+            Err(_) => None,
+        };
         cluster.lead.send_replace(lead.clone());
         if let Some(request) = wish.take() {
             let failure = || {
@@ -130,11 +155,12 @@ async fn hand_over(cluster: &Cluster, lead: &Lead) {
 }
 
 /// Makes a node the lead. If that fails, so does the node.
-async fn install(cluster: &Cluster, name: &str) -> Option<Arc<Lead>> {
-    let attendance = cluster.roster.attendance(name)?;
+async fn install(cluster: &Cluster, name: &str) -> Result<Arc<Lead>, Unfit> {
+    let attendance = cluster.roster.attendance(name).ok_or(Unfit::Failed)?;
     let resumes = cluster.roster.current().lead == name;
     if !resumes {
-        let (tenure, has_skipped) = attendance.run(prepare_successor(cluster, &attendance)).await?;
+        let (tenure, has_skipped) =
+            attendance.run(prepare_successor(cluster, &attendance)).await.ok_or(Unfit::Failed)?;
         attendance.tenure.send_replace(Some(tenure.id.clone()));
         let promote = |members: &mut Members| {
             members.promote(name, tenure);
@@ -144,21 +170,25 @@ async fn install(cluster: &Cluster, name: &str) -> Option<Arc<Lead>> {
         };
         cluster.roster.change(promote).await;
     } else if cluster.roster.current().heirs.is_some() {
-        attendance.run(cluster.bridge_gap(&attendance.node)).await?;
+        attendance.run(cluster.bridge_gap(&attendance.node)).await.ok_or(Unfit::Failed)?;
     }
     attendance.host.leads.store(true, Ordering::Relaxed);
     cluster.hosts.renew();
     let lead = Lead::new(cluster, &attendance);
     let open = async {
         lead.open_databases().await?;
-        if resumes { resume(cluster, &lead).await } else { Ok(()) }
+        if !resumes {
+            return Ok(());
+        }
+        // What its feeds found says more than that they have gone.
+        resume(cluster, &lead).await.map_err(|error| lead.failure.get().cloned().map_or(error, node::Error::Unfit))
     };
     // A failure while it was not published yet has gone past the tender.
     if attendance.run(open).await.is_none() || attendance.has_ended() {
         lead.stop().await;
-        return None;
+        return Err(if let Some(Blame::Commit(..)) = lead.blame.get() { Unfit::Stuck } else { Unfit::Failed });
     }
-    Some(lead)
+    Ok(lead)
 }
 
 /// Lets the successor finish the journal, and readies it. Also says whether it was ahead of the journal.

@@ -2,6 +2,10 @@
 //!
 //! Every open stream costs the lead a process that reads all of its log. A database that nobody
 //! uses is therefore *parked*, and its stream opened only now and then, to move its slot.
+//!
+//! PostgreSQL can store a row that it cannot print, and the stream then breaks there every time. If that
+//! transaction is still open, the stream takes none before its commit for a while. If it has committed,
+//! it is *unreadable*, and the lead is given up, so that the commit is on no node that serves.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -11,9 +15,9 @@ use std::time::Duration;
 use tokio::time::{Instant, MissedTickBehavior, sleep, sleep_until, timeout};
 
 use super::database::Database;
-use super::lead::Lead;
+use super::lead::{Blame, Lead};
 use super::pace::Pace;
-use crate::capture::{Commit, Event, Sequences, Stream};
+use crate::capture::{Commit, Delivery, Event, Sequences, Stream};
 use crate::journal::record::{Heads, Record};
 use crate::node;
 use crate::position::{Index, Lsn, Position};
@@ -25,6 +29,10 @@ const LINGER: Duration = Duration::from_secs(10);
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
 /// The lead has failed if its stream breaks this often in a row without getting anywhere.
 const BREAKS_MAX: u32 = 10;
+/// The same for a commit that cannot be read. Each try can take seconds, and sessions are waiting.
+const READS_MAX: u32 = 2;
+/// After an open transaction has broken the stream, only committed ones are read for this long.
+const CAUTION: Duration = Duration::from_secs(60);
 /// `lockstep.readings` is emptied after this many rows, and after the first, since older ones may be there.
 const READINGS_KEPT: usize = 20_000;
 
@@ -80,6 +88,18 @@ enum Broken {
     Node(#[from] node::Error),
     #[error(transparent)]
     Journal(std::io::Error),
+    /// The changes of this transaction cannot be read.
+    #[error("{2}")]
+    Transaction(u32, Delivery, node::Error),
+}
+
+impl Broken {
+    fn at(stream: &Stream, error: node::Error) -> Broken {
+        match stream.current().filter(|_| error.shows_damage() || matches!(error, node::Error::Protocol(_))) {
+            Some((xid, delivery)) => Broken::Transaction(xid, delivery, error),
+            None => Broken::Node(error),
+        }
+    }
 }
 
 pub async fn run(lead: Arc<Lead>, database: Arc<Database>) {
@@ -96,6 +116,7 @@ pub async fn run(lead: Arc<Lead>, database: Arc<Database>) {
         pace: Pace::new(Instant::now()),
         sequences: Sequences::default(),
         readings_left: 0,
+        cautious_until: None,
     };
     let mut breaks = 0;
     loop {
@@ -126,11 +147,22 @@ pub async fn run(lead: Arc<Lead>, database: Arc<Database>) {
             }
             // Backups have taken every sender, which is no fault of the lead's.
             Err(Broken::Node(error)) if error.has_code(code::TOO_MANY_CONNECTIONS) => sleep(RETRY_PAUSE).await,
-            Err(Broken::Node(error)) => {
+            Err(Broken::Transaction(_, Delivery::Early, _)) => feed.cautious_until = Some(Instant::now() + CAUTION),
+            Err(broken) => {
                 breaks = if feed.reached > before { 1 } else { breaks + 1 };
-                if error.is_outage() || breaks == BREAKS_MAX {
-                    lead.is_poisoned.store(!error.is_disconnect(), Ordering::SeqCst);
-                    return lead.lose(&format!("the commits in \"{}\" cannot be read: {error}", database.name));
+                let is_final = match &broken {
+                    Broken::Node(error) => breaks >= BREAKS_MAX || error.is_outage(),
+                    _ => breaks >= READS_MAX,
+                };
+                if is_final {
+                    match &broken {
+                        Broken::Transaction(xid, _, error) => {
+                            _ = lead.blame.set(Blame::Commit(*xid, error.to_string()))
+                        }
+                        Broken::Node(error) if !error.is_disconnect() => _ = lead.blame.set(Blame::Unknown),
+                        _ => {}
+                    }
+                    return lead.lose(&format!("the commits in \"{}\" cannot be read: {broken}", database.name));
                 }
                 sleep(RETRY_PAUSE * (breaks - 1)).await;
             }
@@ -151,19 +183,21 @@ struct Feed<'a> {
     pace: Pace,
     sequences: Sequences,
     readings_left: usize,
+    cautious_until: Option<Instant>,
 }
 
 impl Feed<'_> {
-    /// Streams until the database is parked or suspended.
+    /// Streams until the database is parked or suspended, or a time of caution is over.
     async fn stream(&mut self) -> Result<(), Broken> {
         let (commits, database) = (&self.lead.commits, self.database);
-        let mut stream = Stream::open(&self.lead.node, &database.name, &commits.journal).await?;
+        let delivery = self.cautious_until.map_or(Delivery::Early, |_| Delivery::Late);
+        let mut stream = Stream::open(&self.lead.node, &database.name, &commits.journal, delivery).await?;
         let mut control = database.control.subscribe();
         let mut ticks = tokio::time::interval(CONFIRM_INTERVAL);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut confirmed = Lsn(0);
         loop {
-            while let Some(event) = stream.event().await? {
+            while let Some(event) = stream.event().await.map_err(|error| Broken::at(&stream, error))? {
                 match event {
                     Event::Commit(commit) => self.commit(*commit).await?,
                     Event::Reached(lsn) => self.reached = self.reached.max(lsn),
@@ -188,7 +222,7 @@ impl Feed<'_> {
                         (control.streams_bulk, control.reached) = (stream.has_large_transaction(), self.reached);
                     });
                     // The slot has had the time since the last tick to take what it was told.
-                    if confirmed >= stream.opened_at && self.park() {
+                    if self.cautious_until.take_if(|end| *end < Instant::now()).is_some() || confirmed >= stream.opened_at && self.park() {
                         return Ok(());
                     }
                     confirmed = self.confirmable().map_or(confirmed, |lsn| lsn.max(confirmed));

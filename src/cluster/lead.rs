@@ -27,6 +27,8 @@ pub struct Lead {
     pub host: Arc<Host>,
     pub commits: Arc<Commits>,
     pub logins: Logins,
+    /// The cluster's id, which a forced promotion changes.
+    pub history: String,
     hosts: Arc<Hosts>,
     pub(super) tenure: Tenure,
     pub(super) epoch: AtomicU32,
@@ -44,11 +46,17 @@ pub struct Lead {
     /// Tells the feeds to stop. In a switchover that comes later.
     pub(super) stopped: CancellationToken,
     pub(super) tasks: TaskTracker,
-    failure: OnceLock<String>,
-    /// Its stream stopped at a commit that cannot be decoded, which would stop the next lead's too.
-    pub is_poisoned: AtomicBool,
+    pub(super) failure: OnceLock<String>,
+    pub blame: OnceLock<Blame>,
     paused: AtomicBool,
     pub(super) open_transactions: AtomicUsize,
+}
+
+/// What stopped a lead's stream, where that could stop the next lead's too.
+pub enum Blame {
+    /// The commit of this transaction cannot be read, for this reason.
+    Commit(u32, String),
+    Unknown,
 }
 
 /// One open transaction, which a pause waits for.
@@ -70,6 +78,7 @@ impl Lead {
             host: host.clone(),
             commits: cluster.commits.clone(),
             logins: Logins::default(),
+            history: members.cluster.clone(),
             hosts: cluster.hosts.clone(),
             tenure: members.tenure.clone(),
             epoch: AtomicU32::new(members.epoch),
@@ -83,9 +92,8 @@ impl Lead {
             stopped,
             tasks: TaskTracker::new(),
             failure: OnceLock::new(),
-            is_poisoned: AtomicBool::new(false),
+            blame: OnceLock::new(),
             paused: AtomicBool::new(false),
-
             open_transactions: AtomicUsize::new(0),
         })
     }

@@ -49,7 +49,7 @@ pub use database_commands::Permit;
 use history::History;
 pub use hosts::{Hosts, Streak, Visit};
 pub use known::Known;
-pub use lead::{Admission, Lead};
+pub use lead::{Admission, Blame, Lead};
 use members::Standing;
 pub use members::State;
 pub use mirror::PARAMETER as STANDBY_PARAMETER;

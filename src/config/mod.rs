@@ -465,6 +465,16 @@ mod tests {
                 SMALLEST.replace("'t'", "{ env = 'NOT_SET_ANYWHERE' }"),
                 "/etc/l.toml, line 2: cannot read the variable NOT_SET_ANYWHERE",
             ),
+            (
+                format!("{SMALLEST}[events.webhook]\nurl = 'http://h'\nbatch_size = 1"),
+                "/etc/l.toml, line 11: the cluster's events",
+            ),
+            (
+                format!(
+                    "{SMALLEST}[[consumers]]\nname = 'a'\nsink.file = 'f'\n[[consumers]]\nname = 'b'\nsink.file = '/etc/./f'"
+                ),
+                "/etc/l.toml, line 12: ",
+            ),
             (format!("{SMALLEST}[etcd]\nendpoints = []"), "/etc/l.toml, line 10: under [etcd], list at least one"),
             (format!("{SMALLEST}[etcd]\nendpoints = ['a:1,b:1']"), "/etc/l.toml, line 10: under [etcd], write each"),
             (

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use futures_util::future::try_join_all;
 
 use crate::apply::{self, Error};
-use crate::capture::{Event, Stream};
+use crate::capture::{Delivery, Event, Stream};
 use crate::journal::record::Heads;
 use crate::journal::{Cursor, Journal};
 use crate::node::progress::Progress;
@@ -32,10 +32,10 @@ pub async fn audit(
         let last = last.max(progress.position);
         if last == progress.position && !is_over {
             // Opening the stream shows that the slot is still there.
-            return Ok(Stream::open(node, database, journal).await.map(drop)?);
+            return Ok(Stream::open(node, database, journal, Delivery::Early).await.map(drop)?);
         }
         let own = format!("its database \"{database}\"");
-        match read_slot(node, database, journal, last, led).await {
+        match read_slot(node, database, journal, last, led, is_over).await {
             Ok((false, _)) if last > progress.position => {
                 Err(format!("{own} lacks commits that it once had, up to {last}: it was restored or rewound"))
             }
@@ -71,21 +71,23 @@ async fn last_of_tenure(
     Ok(last)
 }
 
-/// Whether the slot holds the commit at `last`, and how many with changes follow it.
+/// Whether the slot holds the commit at `last`, and, if they are to be counted, how many with changes follow it.
 async fn read_slot(
     node: &Node,
     database: &str,
     journal: &Arc<Journal>,
     last: Position,
     led: &Progress,
+    counts: bool,
 ) -> node::Result<(bool, usize)> {
     let known = last.lsn_since(led.tenure_epoch);
-    let mut stream = Stream::open(node, database, journal).await?;
+    let mut stream = Stream::open(node, database, journal, Delivery::Early).await?;
     let (mut found, mut extra) = (false, 0);
     loop {
         match stream.event().await? {
             // A sequence that is further on than the cluster's does no harm.
             Some(Event::Commit(commit)) if commit.end > known => extra += usize::from(!commit.spool.is_empty()),
+            Some(Event::Commit(commit)) if commit.end == known && !counts => return Ok((true, 0)),
             Some(Event::Commit(commit)) => found |= commit.end == known,
             Some(Event::Reached(lsn)) if lsn >= stream.opened_at => return Ok((found, extra)),
             Some(Event::Reached(_)) => {}

@@ -45,6 +45,8 @@ pub struct Side<'a> {
     /// A COPY is under way.
     is_copying: bool,
     pub bytes_read: u64,
+    /// The node has refused to read a table for what it holds.
+    pub is_unreadable: bool,
 }
 
 /// Some of a table's rows on one side.
@@ -83,7 +85,7 @@ impl<'a> Side<'a> {
         connection
             .script(&format!("SET deadlock_timeout = '{timeout}'; SET enable_sort = off; SAVEPOINT idle"))
             .await?;
-        Ok(Side { snapshot, connection, is_copying: false, bytes_read: 0 })
+        Ok(Side { snapshot, connection, is_copying: false, bytes_read: 0, is_unreadable: false })
     }
 
     pub fn database(&self) -> &str {
@@ -134,7 +136,7 @@ impl<'a> Side<'a> {
     /// The next line of the COPY that is under way.
     async fn line(&mut self) -> Result<Option<Bytes>> {
         while self.is_copying {
-            match self.connection.reply().await? {
+            match self.connection.reply().await.inspect_err(|error| self.is_unreadable = error.shows_damage())? {
                 Reply::CopyData(line) => {
                     self.bytes_read += line.len() as u64 + 5;
                     return Ok(Some(line));

@@ -21,7 +21,7 @@ use crate::wire::backend::code;
 
 const BATCH_LENGTH: usize = 4 * 1024 * 1024;
 /// The errors that say that the node already has what a statement makes, or is older than pg_dump.
-const HARMLESS: [&str; 6] = ["42P06", "42P07", "42710", "42723", "42P16", "42701"];
+const HARMLESS: [&str; 7] = ["42P06", "42P07", "42710", "42723", "42P16", "42701", "42809"];
 
 /// The pg_dump for a server of this major version: the same one if possible, and else a newer one.
 async fn program(site: &Site, version: u32) -> Result<PathBuf> {
@@ -125,6 +125,10 @@ pub async fn run(job: &Job, database: &str, connection: &mut Connection, stateme
         let is_violation = report.field(b'C').is_some_and(|code| code.starts_with(code::INTEGRITY_CLASS.as_bytes()));
         if !is_violation || table.is_empty() || emptied.contains(&(schema.clone(), table.clone())) {
             return Err(error.into());
+        }
+        // For some kinds of object, a catalog's unique index is what says that the node has it already.
+        if schema == "pg_catalog" {
+            return Ok(());
         }
         let name =
             connection.row("SELECT $1::regclass", &[&crate::sql::qualified(&schema, &table)]).await?.text(0).to_owned();

@@ -68,6 +68,21 @@ impl Handler for Job {
         Ok(())
     }
 
+    /// A former lead may have been given up for rows that cannot be printed, and so cannot be kept either.
+    async fn clear(&self, database: &str, table: &Table) -> Result {
+        if !self.discarded.is_keeping() {
+            return Ok(());
+        }
+        tracing::warn!(
+            "node {} cannot read its table {}: rows that are too large are deleted there",
+            self.node.name(),
+            table.name
+        );
+        let mut loader = Loader::connect(&self.node, database).await?;
+        let destination = loader.destination(&table.for_loading()).await?;
+        Ok(loader.delete_where(&destination, &table.is_oversized()).await?)
+    }
+
     fn done(&self, report: TableReport, bytes_read: u64) {
         let mut tally = self.tally();
         tally.bytes_read += bytes_read;

@@ -31,6 +31,11 @@ pub trait Handler: Sync {
         delta: Delta,
     ) -> impl Future<Output = Result> + Send;
 
+    /// Is told of a table that the target cannot read, before the round ends with that error.
+    fn clear(&self, _database: &str, _table: &Table) -> impl Future<Output = Result> + Send {
+        async { Ok(()) }
+    }
+
     /// Is told of each table that has been finished, and of the bytes that it took to read.
     fn done(&self, report: TableReport, bytes_read: u64);
 }
@@ -58,7 +63,11 @@ impl<'a> Round<'a> {
         let [source, target] = &self.tables;
         source
             .iter()
-            .filter(|(name, table)| target.get(*name).is_some_and(|other| other.columns == table.columns))
+            .filter(|(name, table)| {
+                target
+                    .get(*name)
+                    .is_some_and(|other| other.columns == table.columns && other.generated == table.generated)
+            })
             .map(|(name, _)| name)
     }
 
@@ -89,11 +98,19 @@ impl<'a> Round<'a> {
             else {
                 continue;
             };
-            let delta = difference::find([&mut source, &mut target], table, [ours, theirs], rate).await?;
-            let ((missing, surplus, updated), size) = (delta.counts, delta.size);
-            if missing + surplus > 0 {
-                handler.handle(&mut tools, [&mut source, &mut target], table, delta).await?;
+            let compare = async {
+                let delta = difference::find([&mut source, &mut target], table, [ours, theirs], rate).await?;
+                let (counts, size) = (delta.counts, delta.size);
+                if counts.0 + counts.1 > 0 {
+                    handler.handle(&mut tools, [&mut source, &mut target], table, delta).await?;
+                }
+                anyhow::Ok((counts, size))
+            };
+            let outcome = compare.await;
+            if target.is_unreadable {
+                handler.clear(source.database(), table).await?;
             }
+            let ((missing, surplus, updated), size) = outcome?;
             let database = self.snapshots[0].database.clone();
             let bytes_read = std::mem::take(&mut source.bytes_read) + std::mem::take(&mut target.bytes_read);
             handler.done(

@@ -101,6 +101,15 @@ pub async fn mend(job: &Job, source: &Snapshot, scope: &Scope) -> Result {
         }
         first_error = dump::restore(job, &source.database, script.as_slice()).await?;
         found = workshop.fingerprint().await?;
+        // A partition that is attached gets indexes from its parent, which need not be those that the lead gave it.
+        let indexes = |found: &Fingerprint| {
+            local(found).into_iter().filter(|name| name.starts_with("index ")).collect::<BTreeSet<_>>()
+        };
+        if !indexes(&found).is_empty() {
+            workshop.drop_all(indexes).await?;
+            first_error = dump::restore(job, &source.database, script.as_slice()).await?;
+            found = workshop.fingerprint().await?;
+        }
     }
 
     // Large objects come before the privileges on them.

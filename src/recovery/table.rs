@@ -10,7 +10,7 @@ use serde::Deserialize;
 
 use super::Result;
 use crate::journal::change;
-use crate::node::Connection;
+use crate::node::{Connection, Row};
 use crate::sql;
 
 const TABLES: &str = "SELECT json_build_object('oid', c.oid::bigint, 'name', format('%I.%I', nspname, relname), 'schema', nspname, 'own_name', relname,
@@ -18,14 +18,14 @@ const TABLES: &str = "SELECT json_build_object('oid', c.oid::bigint, 'name', for
         'is_superusers', (SELECT bool_and(rolsuper) FROM pg_authid WHERE oid IN (relowner,
             CASE nspowner WHEN 'pg_database_owner'::regrole THEN (SELECT datdba FROM pg_database WHERE datname = current_database()) ELSE nspowner END)),
         'columns', ARRAY(
-            SELECT json_build_object('name', attname, 'type', format_type(atttypid, atttypmod), 'base', (
+            SELECT json_build_object('name', attname, 'is_generated', attgenerated <> '', 'type', format_type(atttypid, atttypmod), 'base', (
                 WITH RECURSIVE up (oid, next) AS (SELECT t.oid, t.typbasetype UNION ALL SELECT b.oid, b.typbasetype FROM up JOIN pg_type b ON b.oid = next)
                 SELECT CASE WHEN oid < 16384 THEN oid::bigint ELSE 0 END FROM up WHERE next = 0),
                 'is_key', attnum = ANY (key[0 : count - 1]) IS TRUE, 'form', CASE
                 WHEN typbyval AND typoutput = ANY ('{int2out, int4out, int8out, oidout, boolout, date_out, time_out, timestamp_out, timestamptz_out}'::regproc[]) THEN 'word'
                 WHEN typoutput = ANY ('{textout, varcharout, bpcharout, byteaout, json_out}'::regproc[]) THEN 'bytes'
                 WHEN atttypid = 'uuid'::regtype THEN 'uuid' ELSE 'text' END)
-            FROM pg_attribute JOIN pg_type t ON t.oid = atttypid WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped AND attgenerated = '' ORDER BY attnum))
+            FROM pg_attribute JOIN pg_type t ON t.oid = atttypid WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped AND attgenerated <> 'v' ORDER BY attnum))
     FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace LEFT JOIN LATERAL (
         SELECT indkey, indnkeyatts FROM pg_index WHERE indrelid = c.oid AND indisvalid AND (indisprimary OR indisreplident)
             AND NOT EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND attnum = ANY (indkey) AND attgenerated <> '')
@@ -51,7 +51,11 @@ pub struct Table {
     pub density: f64,
     /// Only superusers can add an index to it, or give its name to another.
     pub is_superusers: bool,
+    /// Those whose values are copied.
     pub columns: Vec<Column>,
+    /// Those whose values each node computes and stores.
+    #[serde(skip)]
+    pub generated: Vec<Column>,
 }
 
 #[derive(Deserialize, PartialEq)]
@@ -62,6 +66,7 @@ pub struct Column {
     /// The OID of its built-in type under any domains, or 0.
     base: u32,
     pub is_key: bool,
+    is_generated: bool,
     form: Form,
 }
 
@@ -78,9 +83,12 @@ impl Table {
     /// The tables whose rows are replicated, by name.
     pub async fn all(connection: &mut Connection) -> Result<BTreeMap<String, Table>> {
         let rows = connection.query(TABLES, &[&sql::array(change::OWN_REPLICATED_TABLES)]).await?;
-        rows.iter()
-            .map(|row| Ok(serde_json::from_str::<Table>(row.text(0)).map(|table| (table.name.clone(), table))?))
-            .collect()
+        let read = |row: &Row| {
+            let mut table: Table = serde_json::from_str(row.text(0))?;
+            table.generated = table.columns.extract_if(.., |column| column.is_generated).collect();
+            Ok((table.name.clone(), table))
+        };
+        rows.iter().map(read).collect()
     }
 
     pub fn has_key(&self) -> bool {
@@ -128,8 +136,15 @@ impl Table {
         )
     }
 
+    /// Holds for any row whose text PostgreSQL cannot make, or cannot escape for COPY.
+    pub fn is_oversized(&self) -> String {
+        let lengths =
+            self.columns.iter().map(|column| format!(" + lockstep.text_length({})", sql::identifier(&column.name)));
+        format!("0{} >= 2 ^ 29", lengths.collect::<String>())
+    }
+
     pub fn row_hash(&self, salt: i32) -> String {
-        hash(self.columns.iter(), salt)
+        hash(self.columns.iter().chain(&self.generated), salt)
     }
 
     pub fn key_hash(&self, salt: i32) -> String {

@@ -314,6 +314,7 @@ impl Session<'_> {
         if let Some((token, xid)) = settlement.ticket
             && let Some(ticket) = self.tickets.iter_mut().find(|ticket| ticket.token == token)
         {
+            ticket.xid = Some(xid);
             arrival = Some(database.while_open(async { Ok(ticket.arrival().await) }).await?)
                 .filter(|arrival| arrival.xid == xid);
             // Someone who saw the token in the statement's text has used it first.

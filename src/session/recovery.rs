@@ -2,7 +2,6 @@
 //! again on the lead, and replays its transaction or fails it.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
 use bytes::{BufMut, BytesMut};
 
@@ -11,7 +10,7 @@ use super::link::{self, Link, exchange, lost_state};
 use super::login::{Refused, with_lead};
 use super::placing::Excursion;
 use super::relay::{Opening, Pipes, Relay, Step};
-use crate::cluster::{Arrival, Flight, Known, Lead};
+use crate::cluster::{Arrival, Blame, Flight, Known, Lead};
 use crate::wire::backend::{self, Report, code};
 
 /// How a backend was lost.
@@ -64,6 +63,7 @@ impl Session<'_> {
         }
 
         let outcome = self.outcome(&old, pid, trouble).await?;
+        let xid = self.tickets.last().and_then(|ticket| ticket.xid);
         self.tickets.clear();
         let is_over = match &outcome {
             Outcome::Committed(_) => farewell.is_none() && self.relay.complete_commit(&mut self.client.output),
@@ -77,8 +77,24 @@ impl Session<'_> {
         if self.client_is_gone {
             return Err(Refused(None));
         }
+        let blame = old.blame.get().filter(|_| self.relay.is_committing());
         let error = match outcome {
             _ if is_over => None,
+            Outcome::NotCommitted
+                if let Some(Blame::Commit(culprit, cause)) = blame
+                    && xid == Some(*culprit) =>
+            {
+                Some(
+                    Report::error(
+                        code::NOT_SUPPORTED,
+                        format!("Lockstep cannot replicate this transaction, and has undone it: {cause}"),
+                    )
+                    .with(
+                        b'H',
+                        "The text of a row must be under 1 GB, which allows 500 MB of bytea. Use a large object.",
+                    ),
+                )
+            }
             Outcome::NotCommitted => Some(
                 Report::error(
                     code::SERIALIZATION_FAILURE,
@@ -95,12 +111,13 @@ impl Session<'_> {
         };
         let Some(error) = error else { return self.resume_idle().await };
 
-        let is_suspect = self.relay.is_committing() && old.is_poisoned.load(Ordering::SeqCst);
-        self.replay_or_fail(error, !is_suspect).await
+        let is_innocent = blame
+            .is_none_or(|blame| matches!(blame, Blame::Commit(culprit, _) if xid.is_some_and(|xid| xid != *culprit)));
+        self.replay_or_fail(error, is_innocent).await
     }
 
     async fn replay_or_fail(&mut self, error: Report, may_replay: bool) -> Result<(), Refused> {
-        let is_rolled_back = error.has_code(code::SERIALIZATION_FAILURE);
+        let is_rolled_back = error.has_code(code::SERIALIZATION_FAILURE) || error.has_code(code::NOT_SUPPORTED);
         if is_rolled_back && may_replay && !std::mem::replace(&mut self.has_replayed, true) && self.replay().await? {
             metrics::counter!("lockstep_recovered_transactions_total", "outcome" => "replayed").increment(1);
             return Ok(());
@@ -144,6 +161,9 @@ impl Session<'_> {
         let concluded = with_lead(self.server, self.server.cluster.timeouts().failover, conclude).await;
         let fence = concluded.map_err(|report| unknown(true, &report.to_string()))?;
         self.flight = None;
+        if self.server.cluster.id() != old.history {
+            return Ok(Outcome::Unknown("a node was forced to lead".into()));
+        }
 
         let arrived = self.tickets.iter().rposition(|ticket| ticket.arrived().is_some());
         let outcome = match arrived.and_then(|at| self.tickets[at].arrived()) {

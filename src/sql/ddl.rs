@@ -167,6 +167,27 @@ pub fn without_validation(statement: &str, tag: &str, dialect: Dialect) -> Strin
     text + &statement[copied..]
 }
 
+/// The same statement for a table whose rows will come from the lead, with no `USING` that calls a temporary function.
+pub fn without_temporary_conversions(statement: &str, dialect: Dialect) -> String {
+    let tokens: Vec<Token> = Lexer::new(statement.as_bytes(), dialect).collect();
+    let (mut text, mut copied, mut depth, mut using) = (String::new(), 0, 0, None);
+    for (at, token) in tokens.iter().enumerate() {
+        depth += i32::from(token.is_any(&["(", "["])) - i32::from(token.is_any(&[")", "]"]));
+        if depth > 0 {
+            continue;
+        }
+        using = using.or(token.is("using").then_some(at));
+        if tokens.get(at + 1).is_none_or(|next| next.is_any(&[",", ";"]))
+            && let Some(using) = using.take()
+            && tokens[using..at].iter().any(|token| token.is_name() && token.value().starts_with(b"pg_temp"))
+        {
+            text.extend([&statement[copied..tokens[using].end()], " NULL"]);
+            copied = token.end();
+        }
+    }
+    text + &statement[copied..]
+}
+
 /// Where a `FOR VALUES` clause ends.
 fn bound_end(clause: &[Token]) -> usize {
     let mut depth = 0;

@@ -119,12 +119,24 @@ fn strangers_wrong_passwords_and_http_requests_are_bounded() {
     cluster.sql("CREATE ROLE known LOGIN PASSWORD 'other'");
     assert!(silent[0].read().is_none());
 
+    // These have their challenges before the limit is reached, and answer after that.
+    let mut early = [(); 2].map(|()| Raw::open(cluster.port));
+    for raw in &mut early {
+        raw.send(&[packet(&[&(3u32 << 16).to_be_bytes(), b"user\0unknown\0\0"])]);
+        raw.send(&[frame(b'p', &[b"SCRAM-SHA-256\0", &11u32.to_be_bytes(), b"n,,n=,r=abc"])]);
+        raw.read_until(b'R', 2);
+    }
+    let attempt = |user| code(&Session::open(cluster.port, user, "postgres").err().unwrap()).to_owned();
     for user in ["known", "unknown"] {
-        let attempt = || code(&Session::open(cluster.port, user, "postgres").err().unwrap()).to_owned();
-        let mut outcomes = std::iter::repeat_with(attempt);
+        let mut outcomes = std::iter::repeat_with(|| attempt(user));
         assert!(outcomes.by_ref().take(100).all(|outcome| outcome == "28P01"));
         assert_eq!(outcomes.take(10_000).find(|outcome| outcome != "28P01").unwrap(), "28000");
     }
+    // The count can start anew just before one of them answers.
+    assert!(early.iter_mut().any(|raw| {
+        (0..10_000).any(|_| attempt("unknown") == "28000")
+            && has_error(&raw.exchange(&[frame(b'p', &[b"c=biws"])]), "28000")
+    }));
     assert_eq!(cluster.sql("SELECT 1"), "1");
 
     let answer = |head: &str, body: &str| {

@@ -412,3 +412,40 @@ fn a_strategy_takes_a_component_from_outside_the_crate() {
     assert_eq!(cluster.on_every_node("SELECT count(*) FROM t"), "100");
     assert_eq!(cluster.node("b").sql("SELECT count(*) FROM pg_stats WHERE tablename = 't'"), "1");
 }
+
+#[test]
+fn a_rebuilt_schema_keeps_its_text_search_objects_and_gets_the_leads_partition_indexes() {
+    let cluster = start(CALM);
+    cluster.sql(
+        "CREATE TEXT SEARCH DICTIONARY words (TEMPLATE = simple); CREATE TEXT SEARCH CONFIGURATION kept (COPY = english);
+         CREATE TEXT SEARCH CONFIGURATION edited (COPY = english);
+         CREATE TABLE p (id int PRIMARY KEY, a int, b int) PARTITION BY LIST (id); CREATE INDEX ON p (a);
+         CREATE TABLE old PARTITION OF p FOR VALUES IN (1); ALTER TABLE old RENAME TO one; CREATE TABLE two PARTITION OF p DEFAULT;
+         CREATE INDEX ON ONLY p (b); INSERT INTO p VALUES (1), (2)",
+    );
+    damage(&cluster, "DROP TABLE one; ALTER TEXT SEARCH CONFIGURATION edited DROP MAPPING FOR asciiword");
+    assert_eq!(counts(&activate(&cluster, "c", "strategy=differential")), [1, 0, 0]);
+    assert_eq!(
+        cluster.on_every_node(
+            "SELECT to_tsvector('english', 'cats'), to_tsvector('kept', 'cats'), to_tsvector('edited', 'cats')"
+        ),
+        "'cat':1|'cat':1|'cat':1"
+    );
+    assert_whole(&cluster);
+}
+
+#[test]
+fn a_generated_value_that_differs_is_found_and_mended() {
+    let cluster = start(CALM);
+    cluster.sql(
+        "CREATE TABLE t (id int PRIMARY KEY, g int GENERATED ALWAYS AS (id * 2) STORED); INSERT INTO t VALUES (1), (2)",
+    );
+    let mark = |kind| {
+        format!("UPDATE pg_attribute SET attgenerated = '{kind}' WHERE attrelid = 't'::regclass AND attname = 'g'")
+    };
+    cluster.node("c").connect_to("postgres").each(&[&mark(""), "UPDATE t SET g = 0 WHERE id = 2", &mark("s")]);
+    assert_eq!(cluster.admin("POST", "/v1/verify")["identical"], false);
+    cluster.admin("POST", "/v1/nodes/c/deactivate");
+    assert_eq!(counts(&activate(&cluster, "c", "strategy=differential")), [0, 1, 0]);
+    assert_whole(&cluster);
+}

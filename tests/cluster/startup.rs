@@ -162,7 +162,13 @@ fn nodes_of_two_major_versions_lead_and_follow_each_other() {
     let ours = lockstep::sandbox::programs().unwrap();
     let other = std::env::var_os("PG_BIN_OTHER").map_or(ours.clone(), Into::into);
     let mut cluster = Cluster::of([&ours, &other, &ours], CALM, "");
-    cluster.nodes.iter().for_each(|node| drop(node.sql(&format!("{EXISTING}; CREATE VIEW v AS TABLE t"))));
+    cluster.nodes.iter().for_each(|node| {
+        drop(node.sql(&format!(
+            "{EXISTING}; CREATE VIEW v AS TABLE t;
+         CREATE TABLE whole (id int GENERATED ALWAYS AS IDENTITY) PARTITION BY HASH (id);
+         CREATE TABLE part PARTITION OF whole FOR VALUES WITH (MODULUS 1, REMAINDER 0)"
+        )))
+    });
     cluster.serve();
     for (round, next) in ["b", "c", "a"].iter().enumerate() {
         cluster.connect().each(&[

@@ -23,6 +23,15 @@ fn clients_use_tls_with_channel_binding_or_a_unix_socket() {
 }
 
 #[test]
+fn channel_binding_takes_the_hash_of_an_rsa_pss_signature() {
+    let mut cluster = Cluster::unstarted(&format!("{CALM}\n[tls]\ncertificate = 'pss.crt'\nkey = 'pss.key'"), "");
+    let request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=proxy -sha384 -sigopt rsa_padding_mode:pss -out pss.crt -keyout pss.key";
+    lockstep::sandbox::run(cluster.sandbox.command("openssl").args(request.split(' '))).unwrap();
+    cluster.serve();
+    assert_eq!(psql(&cluster, "sslmode=require channel_binding=require", "SELECT 1"), "1");
+}
+
+#[test]
 fn nodes_are_reached_by_tls_and_only_under_their_own_names() {
     let mut cluster = Cluster::unstarted(CALM, "");
     certify(&cluster, "node", "127.0.0.1");

@@ -70,15 +70,17 @@ EXCEPTION WHEN OTHERS THEN
   RAISE WARNING 'Lockstep left a statement out on this node: %', SQLERRM;
 END $$;
 
--- It is in SQL, which can take a cstring but cannot be declared to.
+-- These are in SQL, which can take a cstring but cannot be declared to. Printing XML takes a leading newline away.
+CREATE FUNCTION lockstep.any_xml(cstring, oid, int) RETURNS text LANGUAGE internal IMMUTABLE STRICT SET search_path = pg_catalog, pg_temp AS 'textin';
 CREATE FUNCTION lockstep.any_circle(cstring, oid, int) RETURNS circle LANGUAGE internal IMMUTABLE STRICT SET search_path = pg_catalog, pg_temp AS 'circle_in';
-UPDATE pg_proc SET prolang = (SELECT oid FROM pg_language WHERE lanname = 'sql'),
-                   prosrc = $$SELECT circle(m[1]::point, m[2]::float8) FROM regexp_match(textin($1), '^<(.*),(.*)>$') m$$
- WHERE oid = 'lockstep.any_circle'::regproc;
+UPDATE pg_proc SET prolang = (SELECT oid FROM pg_language WHERE lanname = 'sql'), prosrc = body
+  FROM (VALUES ('lockstep.any_xml'::regproc, $$SELECT CASE WHEN starts_with(x, chr(10)) THEN chr(10) || x ELSE x END FROM textin($1) x$$),
+               ('lockstep.any_circle', $$SELECT circle(m[1]::point, m[2]::float8) FROM regexp_match(textin($1), '^<(.*),(.*)>$') m$$)) bodies (function, body)
+ WHERE oid = function;
 
 -- Input functions that refuse values which SQL can make: XML with control characters, or a circle with a negative radius.
 CREATE VIEW lockstep.inputs (type, own, lenient) AS
-  VALUES ('xml'::regtype::oid, 'xml_in'::regproc, 'textin'::regproc), ('circle'::regtype, 'circle_in', 'lockstep.any_circle');
+  VALUES ('xml'::regtype::oid, 'xml_in'::regproc, 'lockstep.any_xml'::regproc), ('circle'::regtype, 'circle_in', 'lockstep.any_circle');
 
 -- Those of them that a table's values go through, given its lockstep.type_parts.
 CREATE FUNCTION lockstep.picky_types(relation oid, parts oid[]) RETURNS oid[] LANGUAGE plpgsql STABLE AS $$
@@ -105,6 +107,9 @@ DECLARE
   picky oid[] := lockstep.picky_types(relation, types);
   affected bigint;
 BEGIN
+  IF was.oid < 16384 THEN
+    RAISE 'the rows of % are not replicated', relation;
+  END IF;
   UPDATE pg_constraint SET contype = 't' WHERE oid = ANY (domain_checks);
   -- The domains on top of those are written too, which makes the session look at them again.
   UPDATE pg_type SET typnotnull = false WHERE not_null_domains <> '{}' AND oid = ANY (types);

@@ -2,14 +2,17 @@
 
 -- SQL or PL/pgSQL with its plain words in lower case, without comments, and with its strings emptied but for those
 -- that name a time. Where it has an EXECUTE, the strings can be code too, and follow.
-CREATE FUNCTION lockstep.code(source text) RETURNS text LANGUAGE plpgsql STABLE AS $$
+CREATE FUNCTION lockstep.code(source text) RETURNS text LANGUAGE plpgsql STABLE AS $body$
 DECLARE
-  code text := (SELECT string_agg(CASE WHEN token[1] ~* $r$^e?'(?!\s*(now|today|tomorrow|yesterday)\s*')$r$ THEN ' '''' '
-                                       WHEN token[1] ~ '^(--|/\*)' THEN ' ' WHEN token[1] ~ '^"' THEN token[1] ELSE lower(token[1]) END, '')
-                  FROM regexp_matches(source, $r$\m[eE]'(?:[^'\\]|\\.|'')*'|'(?:[^']|'')*'|"[^"]*"|--[^\n]*|/\*(?:[^*]|\*+[^*/])*\*+/|\w+|\s+|.$r$, 'g') token);
+  strings CONSTANT text := $r$\m[eE]'(?:[^'\\]|\\.|'')*'|'(?:[^']|'')*'|\$\$(?:[^$]|\$[^$])*\$\$|\$[a-zA-Z_]\w*\$(?:[^$]|\$[^a-zA-Z_])*\$[a-zA-Z_]\w*\$$r$;
+  code text := (
+    SELECT string_agg(CASE WHEN token[1] ~* $r$^(e?'|\$\w*\$)$r$
+                           THEN format(' %L ', concat(substring(lower(token[1]) FROM $r$^(?:e?'|\$\w*\$)\s*(now|today|tomorrow|yesterday)\s*['$]$r$)))
+                           WHEN token[1] ~ '^(--|/\*)' THEN ' ' WHEN token[1] ~ '^"' THEN token[1] ELSE lower(token[1]) END, '')
+      FROM regexp_matches(source, strings || $r$|"[^"]*"|--[^\n]*|/\*(?:[^*]|\*+[^*/])*\*+/|\w[\w$]*|\s+|.$r$, 'g') token);
 BEGIN
   RETURN CASE WHEN code ~ '\mexecute\M' THEN concat_ws(' ', code, lower(source)) ELSE code END;
-END $$;
+END $body$;
 
 -- The names in code that stand between two patterns, but for keywords. Those without a schema have a null.
 CREATE FUNCTION lockstep.names_in(code text, before text, after text, OUT schema name, OUT name name) RETURNS SETOF record LANGUAGE plpgsql STABLE AS $$

@@ -234,7 +234,7 @@ BEGIN
   END IF;
 
   PERFORM lockstep.note('ddl', (statement || jsonb_build_object(
-    'definition', definition, 'objects', objects,
+    'definition', definition, 'objects', objects, 'is_reloaded', reloads <> '{}',
     'old_name', jsonb_path_query_first(told, '$[*].name'), 'before', before, 'around', around, 'amend', amend, 'after', after))::json);
   PERFORM lockstep.reload(oid) FROM pg_class WHERE oid = ANY (reloads) AND relpersistence = 'p';
 END $$;
@@ -301,6 +301,9 @@ BEGIN
 
   IF event = 'ddl_command_start' AND NOT applying THEN
     PERFORM lockstep.record_untraced(false);
+    IF tag ~ '^(ALTER|DROP) (FUNCTION|ROUTINE|TEXT SEARCH)' OR tag IN ('CREATE FUNCTION', 'ALTER TYPE') AND lockstep.source(frames, tag) ~* '\m(or\s+replace|rename)\M' THEN
+      INSERT INTO lockstep.scratch (scope, kind, value) SELECT here, 'generators', lines FROM lockstep.generators() lines WHERE lines IS NOT NULL;
+    END IF;
     IF tag = 'DROP EXTENSION' AND lockstep.source(frames, tag) ~* '\mplpgsql\M' THEN
       CALL lockstep.refuse('DROP EXTENSION plpgsql', 'Its own functions need that language.');
     ELSIF tag IN ('ALTER SEQUENCE', 'ALTER TABLE') AND lockstep.source(frames, tag) ~* '\m(min|max)value\M|\mas\s+(small)?int' THEN
@@ -353,6 +356,7 @@ BEGIN
     ELSIF tag IN ('CREATE TABLE', 'ALTER TABLE', 'CREATE INDEX', 'CREATE STATISTICS', 'CREATE TYPE', 'CREATE SCHEMA') THEN
       PERFORM lockstep.check_new_uses(objects, role);
     END IF;
+    PERFORM lockstep.check_generators(lines) FROM jsonb_path_query(told, '$[*].generators') lines;
     PERFORM lockstep.record_statement(jsonb_build_object('tag', tag, 'source', source, 'role', role, 'session_user', session_user, 'settings', (
       SELECT jsonb_object_agg(name, current_setting(name, true)) FILTER (WHERE current_setting(name, true) IS NOT NULL)
              || jsonb_build_object('search_path', search_path, 'standard_conforming_strings', conforming)

@@ -71,8 +71,9 @@ WHERE use = 'mention' AND (tree ~ ':varattno -|\{TABLESAMPLECLAUSE |:(const|resu
 UNION ALL
 SELECT 'mention', relname, 'local', 0, '' FROM relations WHERE relkind IN ('m', 'f', 'S') OR relkind = 'r' AND relpersistence = 'u'
 UNION ALL
+-- Columns that hold OIDs, and those of xml and tsquery, which can hold more than they print.
 SELECT 'mention', relname, 'local', 0, '' FROM pg_attribute JOIN relations r ON r.oid = attrelid
-WHERE attrelid >= 16384 AND atttypid IN (24, 2202, 2203, 2204, 2205, 2206, 4089, 4096, 4191, 1008, 2207, 2208, 2209, 2210, 2211, 4090, 4097, 4192)
+WHERE attrelid >= 16384 AND atttypid IN (24, 2202, 2203, 2204, 2205, 2206, 4089, 4096, 4191, 1008, 2207, 2208, 2209, 2210, 2211, 4090, 4097, 4192, 142, 143, 3615, 3645)
 UNION ALL
 SELECT 'mention', relname, 'clock', 0, '' FROM stored_code JOIN relations r ON r.oid = relation
 WHERE use = 'mention' AND tree ~ ':funcid (1299|2647|1386|2059) |\{SQLVALUEFUNCTION :op [0-8] '

@@ -18,7 +18,9 @@ WITH relations AS (
     SELECT tableoid, oid, extowner, '' FROM pg_extension UNION ALL SELECT tableoid, oid, collowner, '' FROM pg_collation
     UNION ALL SELECT tableoid, oid, conowner, '' FROM pg_conversion UNION ALL SELECT tableoid, oid, oprowner, '' FROM pg_operator
     UNION ALL SELECT tableoid, oid, opcowner, '' FROM pg_opclass UNION ALL SELECT tableoid, oid, NULL, '' FROM pg_cast
-    UNION ALL SELECT tableoid, oid, stxowner, '' FROM pg_statistic_ext UNION ALL SELECT tableoid, oid, cfgowner, '' FROM pg_ts_config
+    UNION ALL SELECT tableoid, oid, stxowner, '' FROM pg_statistic_ext
+    UNION ALL SELECT tableoid, oid, cfgowner, (SELECT string_agg(concat(maptokentype, mapdict::regdictionary), ' ' ORDER BY maptokentype, mapseqno)
+      FROM pg_ts_config_map WHERE mapcfg = c.oid) FROM pg_ts_config c
     UNION ALL SELECT tableoid, oid, dictowner, dictinitoption FROM pg_ts_dict
     UNION ALL SELECT tableoid, oid, srvowner, (SELECT string_agg(option, ' ' ORDER BY option) FROM unnest(srvoptions) option) FROM pg_foreign_server
     UNION ALL SELECT tableoid, oid, NULL, (SELECT md5(string_agg(option, ' ' ORDER BY option)) FROM unnest(umoptions) option) FROM pg_user_mapping
@@ -31,7 +33,7 @@ WITH relations AS (
     CASE WHEN relkind IN ('v', 'm') AND $1 THEN pg_get_viewdef(oid, true) END,
     (SELECT string_agg(option, ' ' ORDER BY option) FROM unnest(reloptions) option WHERE relkind = 'v'),
     (SELECT string_agg(inhparent::regclass::text, ' ' ORDER BY inhseqno) FROM pg_inherits WHERE inhrelid = r.oid AND relkind <> 'i'),
-    (SELECT string_agg(concat_ws(' ', attname, format_type(atttypid, atttypmod), attnotnull, attidentity, attgenerated,
+    (SELECT string_agg(concat_ws(' ', attname, format_type(atttypid, atttypmod), attnotnull, CASE WHEN NOT relispartition THEN nullif(attidentity, '') END, attgenerated,
       attcollation::regcollation, pg_get_expr(adbin, adrelid, true), (SELECT string_agg(item::text, ' ' ORDER BY item::text) FROM unnest(attacl) item)), ', ' ORDER BY attnum)
      FROM pg_attribute LEFT JOIN pg_attrdef ON (adrelid, adnum) = (attrelid, attnum)
      WHERE attrelid = r.oid AND attnum > 0 AND NOT attisdropped AND relkind NOT IN ('i', 'I'))) FROM relations r
@@ -59,6 +61,10 @@ WITH relations AS (
 SELECT what, btrim(regexp_replace(detail, '::(character varying|text|bpchar)(\[\])?', '', 'g')),
   CASE WHEN type = 'large object' THEN format('SELECT lo_unlink(%s)', object)
     WHEN type = 'user mapping' THEN 'DROP USER MAPPING FOR ' || replace(identity, ' on server ', ' SERVER ')
+    -- A partition's index goes only with its parent.
+    WHEN type = 'index' THEN (SELECT coalesce(
+        (SELECT format('ALTER TABLE %s DROP CONSTRAINT %I CASCADE', conrelid::regclass, conname) FROM pg_constraint WHERE conindid = root AND root <> object AND contype <> 'f'),
+        format('DROP INDEX %s CASCADE', root)) FROM coalesce(pg_partition_root(object), object::regclass) root)
     WHEN k.oid IS NOT NULL THEN format('ALTER %s DROP CONSTRAINT %I CASCADE', CASE conrelid WHEN 0 THEN 'DOMAIN ' || contypid::regtype ELSE 'TABLE ' || conrelid::regclass END, conname)
     ELSE format('DROP %s %s CASCADE', CASE type WHEN 'composite type' THEN 'type' WHEN 'statistics object' THEN 'statistics' ELSE type END, identity) END,
   CASE WHEN contype = 'c' AND conrelid <> 0 THEN format('SELECT lockstep.add_constraint(%L, %L, %L)', conrelid::regclass, conname, detail)

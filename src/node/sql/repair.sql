@@ -5,6 +5,14 @@
 CREATE FUNCTION lockstep.hash_word(salt int, value anyelement) RETURNS bigint LANGUAGE internal IMMUTABLE STRICT AS 'hashint4extended';
 CREATE FUNCTION lockstep.hash_bytes(value anyelement, salt bigint) RETURNS bigint LANGUAGE internal IMMUTABLE STRICT AS 'hashvarlenaextended';
 
+-- The length of a value's text, or 1 GB if it cannot be printed.
+CREATE FUNCTION lockstep.text_length(value anyelement) RETURNS bigint LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+  RETURN octet_length(concat(value));
+EXCEPTION WHEN internal_error OR program_limit_exceeded OR data_exception OR syntax_error_or_access_rule_violation THEN
+  RETURN 2 ^ 30;
+END $$;
+
 -- Whether planning a query on a table can run its owner's code, by folding the constants in an index or the like.
 CREATE FUNCTION lockstep.plans_users_code(relation oid) RETURNS boolean LANGUAGE sql
   RETURN lockstep.runs_users_code('{}', concat(

@@ -1,28 +1,48 @@
 -- Whether a follower, in its own session and at its own time, gets what the lead got from a statement.
 
+-- The settings on which stable built-ins depend. Code does so if it has both kinds of word, and none that settle the matter.
+CREATE VIEW lockstep.sensitivities (setting, on_followers, subject, use, settled) AS VALUES
+  ('TimeZone', '^(etc/)?(utc|gmt)$', '\m(timestamptz|to_timestamp)\M',
+   '\m(date|date_trunc|date_part|to_char|extract|text|varchar|character|timestamp|time|interval|jsonb?|concat|format)\M|\|\|', '\mat\s+time\s+zone\M|timezone|epoch'),
+  ('DateStyle', '^iso', '\m(date|timestamp|timestamptz)\M',
+   '\m(text|varchar|character|concat|format)\M|\|\|', '\m(to_char|to_date|to_timestamp|extract|date_part|date_trunc|time\s+zone|timezone|make_\w+)\M'),
+  ('IntervalStyle', '^postgres$', '\mtakes interval\M', '\m(text|varchar|character|jsonb?|concat|format)\M|\|\|', '\m(to_char|extract|date_part)\M'),
+  ('default_text_search_config', '', '\m(to_tsvector|\w*to_tsquery)\s*\(([^(),]|\(([^()]|\([^()]*\))*\))*\)', '', NULL);
+
 -- What in an object's own code can give another result on a follower.
-CREATE FUNCTION lockstep.variation(object oid, code text, path name[]) RETURNS text LANGUAGE plpgsql STABLE AS $$
+CREATE FUNCTION lockstep.variation(object oid, code text, path name[], is_generated boolean) RETURNS text LANGUAGE plpgsql STABLE AS $$
 DECLARE
+  query CONSTANT text := '\s*as\s*(?:(?:not\s+)?materialized\s*)?\(';
+  function pg_proc := (SELECT p FROM pg_proc p WHERE oid = object);
+  typed_code text := regexp_replace(regexp_replace(concat_ws(' ', code, 'gives ' || function.prorettype::regtype,
+    (SELECT string_agg('takes ' || type::regtype, ' ') FROM unnest(function.proargtypes) type)), '\s+with\s+time\s+zone', 'tz', 'g'), '\s+without\s+time\s+zone', '', 'g');
   without_false_froms text := regexp_replace(code, '\m(distinct\s+|(extract|substring|trim|overlay)\s*\(([^()]|\([^()]*\))*)\mfrom\M', '', 'g');
 BEGIN
+  -- The names of a query's or an alias's columns would look like a call's arguments.
+  code := regexp_replace(code, '\([\w\s,"]*\)(' || query || '[\s(]*(?:select|values|with)\M)', ' \1', 'g');
+  code := regexp_replace(code, '(\mas\s+(?!materialized\M)\w+)\s*\([\w\s,"]*\)', '\1 ', 'g');
   RETURN coalesce(
     (SELECT 'calls ' || proname FROM pg_proc
       WHERE oid = ANY ((SELECT lockstep.called_in(code, path))::oid[]) AND (SELECT lanname FROM pg_language WHERE oid = prolang) IN ('internal', 'c')
-        AND (provolatile = 'v' OR provolatile = 's' AND proname ~ '^(pg_(?!typeof)|inet_|txid_|to_reg|has_|current_s|now$|version$|(statement|transaction)_timestamp$)') LIMIT 1),
-    'uses ' || substring(code FROM '(?<![\w".$])(execute|show|explain|diagnostics|current_(?:date|time|timestamp|user|role|schema)|localtime(?:stamp)?'
+        AND (provolatile = 'v' OR provolatile = 's'
+             AND proname ~ '^(pg_(?!typeof|input_)|inet_|txid_|to_reg|has_|current_s|now$|version$|(statement|transaction)_timestamp$)') LIMIT 1),
+    'uses ' || substring(code FROM '(?<![\w".$])(execute|pg_(?:exception_)?context|pg_routine_oid|current_(?:date|time|timestamp|user|role|schema)|localtime(?:stamp)?'
                                    '|(?:session_|system_)?user|reg(?:class|type|proc|procedure|role|namespace|oper|operator))(?![\w"$])'),
-    'uses ' || substring(code FROM $r$'\s*(now|today|tomorrow|yesterday)\s*'$r$),
+    'uses ' || substring(code FROM '(?:^|;|\m(?:begin|then|else|loop|in|query)\s)\s*(show|explain)\s+(?!(?:else|end|when|and|or|is|bool\w*)\M)[\w"(]'),
+    CASE WHEN typed_code ~ '\m(date|time|timetz|timestamp|timestamptz|\w+range)\M' THEN 'uses ' || substring(code FROM $r$'(?:now|today|tomorrow|yesterday)'$r$) END,
     (SELECT 'reads ' || relname FROM lockstep.names_in(without_false_froms, '\m(?:from|join|table)\M[\s(]*(?:only\s+)?', '(?!\s*[(.])')
        JOIN pg_class ON relname = name JOIN pg_namespace n ON n.oid = relnamespace
       WHERE relkind NOT IN ('i', 'I', 'c') AND coalesce(nspname = schema, nspname = ANY (path) OR n.oid = pg_my_temp_schema())
-        AND (schema IS NOT NULL OR name NOT IN (SELECT own.name FROM lockstep.names_in(code, '', '(?=\s+as\s*(?:(?:not\s+)?materialized\s*)?\()') own)) LIMIT 1),
+        AND (schema IS NOT NULL OR name NOT IN (SELECT own.name FROM lockstep.names_in(code, '', '(?=' || query || ')') own)) LIMIT 1),
     (SELECT format('finds %s only through a session''s search_path', name) FROM lockstep.names_in(code, '', '(?=\s*\()')
       WHERE schema IS NULL AND name NOT IN (SELECT word FROM pg_get_keywords())
-        AND (SELECT bool_and(nspname <> ALL (path)) FROM pg_proc JOIN pg_namespace n ON n.oid = pronamespace WHERE proname = name) LIMIT 1),
-    -- Followers run in UTC.
-    (SELECT 'takes a timestamp with time zone and names no zone' FROM pg_proc
-      WHERE oid = object AND 'timestamptz'::regtype::oid = ANY (proargtypes) AND code ~ '\m(date|date_trunc|date_part|to_char|extract|text|timestamp)\M'
-        AND concat(prosrc, pg_get_function_sqlbody(oid), proconfig) !~* 'at\s+time\s+zone|timezone|epoch' AND current_setting('TimeZone') !~* '^(etc/)?(utc|gmt)$'));
+        AND (SELECT bool_and(nspname <> ALL (path)) FROM pg_proc JOIN pg_namespace n ON n.oid = pronamespace WHERE proname = name AND nspname <> 'lockstep') LIMIT 1),
+    -- For a stored value, it is not enough that this session has the followers' setting.
+    (SELECT format('depends on %1$s and has no SET %1$s of its own', setting) FROM lockstep.sensitivities
+      WHERE code <> '' AND function.oid IS NOT NULL AND typed_code ~ subject AND typed_code ~ use
+        AND (concat(code, CASE WHEN setting = 'TimeZone' THEN function.prosrc END) ~* settled) IS NOT TRUE
+        AND setting NOT IN (SELECT option_name FROM pg_options_to_table(function.proconfig))
+        AND (is_generated OR current_setting(setting) !~* on_followers) LIMIT 1));
 END $$;
 
 -- The functions, operators and domains that a follower must run for a table's rows: those of its generated columns,
@@ -55,7 +75,7 @@ BEGIN
     RETURN;
   END IF;
   SELECT format('%s, which %s', pg_describe_object(class, object, 0), variation) INTO culprit
-    FROM lockstep.reach(objects, lockstep.follower_path(relation)), lockstep.variation(object, code, path),
+    FROM lockstep.reach(objects, lockstep.follower_path(relation)), lockstep.variation(object, code, path, is_generated),
          unnest('{pg_proc, pg_operator, pg_cast, pg_type}'::regclass[]) class
    WHERE variation IS NOT NULL AND pg_describe_object(class, object, 0) IS NOT NULL LIMIT 1;
   IF FOUND THEN
@@ -83,8 +103,44 @@ BEGIN
     WHERE (SELECT bool_or(object = ANY (objects)) FROM lockstep.reach(ARRAY[used], lockstep.follower_path(relation)));
 END $$;
 
+-- What stored generated columns rest on, beyond their own expressions. Each line has a column's default, an object, and how that is defined.
+CREATE FUNCTION lockstep.generators() RETURNS jsonb LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN (
+    WITH direct AS (
+      SELECT d.oid generator, adrelid, refclassid, refobjid
+        FROM pg_attrdef d JOIN pg_attribute ON (attrelid, attnum) = (adrelid, adnum) JOIN pg_depend ON (classid, objid) = (d.tableoid, d.oid)
+       WHERE attgenerated = 's' AND refobjid <> atttypid AND refclassid <> 'pg_class'::regclass AND (SELECT relpersistence FROM pg_class WHERE oid = adrelid) = 'p'
+    ), reached AS (
+      SELECT generator, object, source FROM direct, lockstep.reach(ARRAY[refobjid], lockstep.follower_path(adrelid)), lockstep.parts(object)
+      UNION SELECT generator, refobjid, NULL FROM direct WHERE refclassid = 'pg_ts_config'::regclass)
+    SELECT jsonb_agg(jsonb_build_array(generator, name, md5(definition))) FROM reached, LATERAL (
+      SELECT oid, concat(source, proisstrict, ARRAY(SELECT setting FROM unnest(proconfig) setting WHERE setting !~ '^search_path=')) FROM pg_proc WHERE oid = object
+      UNION ALL SELECT enumtypid, enumlabel FROM pg_enum WHERE enumtypid = object
+      UNION ALL SELECT c.oid, (SELECT concat(string_agg(concat(maptokentype, dicttemplate, dictinitoption), ' ' ORDER BY maptokentype, mapseqno))
+                                 FROM pg_ts_config_map JOIN pg_ts_dict d ON d.oid = mapdict WHERE mapcfg = c.oid)
+                  FROM pg_ts_config c WHERE c.oid = object OR cfgname = ANY (ARRAY(SELECT m[1] FROM regexp_matches(source, '''(?:\w+\.)?(\w+)''', 'g') m)::name[])) lines (name, definition));
+END $$;
+
+-- Refuses a statement that has changed one of those lines under a table's rows. The lead would keep the values
+-- that it has, and a follower compute new ones whenever it writes the row.
+CREATE FUNCTION lockstep.check_generators(before jsonb) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE t record;
+BEGIN
+  FOR t IN
+    SELECT adrelid::regclass relation, attname FROM pg_attrdef d JOIN pg_attribute ON (attrelid, attnum) = (adrelid, adnum)
+     WHERE d.oid IN (SELECT (line->>0)::oid FROM (SELECT jsonb_array_elements(before) EXCEPT SELECT jsonb_array_elements(lockstep.generators())) gone (line))
+  LOOP
+    EXECUTE format('LOCK ONLY %s IN SHARE MODE', t.relation);
+    IF pg_relation_size(t.relation) > 0 THEN
+      CALL lockstep.refuse(format('a change to what computes the generated column %I of %s, whose rows would keep their old values', t.attname, t.relation),
+                           'Drop the column first and add it again afterwards, which computes its values anew.');
+    END IF;
+  END LOOP;
+END $$;
+
 -- Refuses what this statement added to these tables and types, if a follower could not repeat it.
-CREATE FUNCTION lockstep.check_repeatable(objects oid[], source text, role name) RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION lockstep.check_repeatable(objects oid[], source text, role name) RETURNS void LANGUAGE plpgsql SET DateStyle = ISO AS $$
 DECLARE
   naming CONSTANT oid[] := '{pg_node_tree, aclitem, regproc, regprocedure, regoper, regoperator, regclass, regtype, regnamespace, regcollation,
     aclitem[], regproc[], regprocedure[], regoper[], regoperator[], regclass[], regtype[], regnamespace[], regcollation[]}'::regtype[];
@@ -99,6 +155,13 @@ BEGIN
                   AND lockstep.written(a.xmin, NULL) AND NOT (SELECT rolsuper FROM pg_authid WHERE rolname = role)
                OR 'pg_node_tree'::regtype IN (typbasetype, CASE relkind WHEN 'c' THEN t.oid END))) THEN
     CALL lockstep.refuse('a column of an internal type, such as regclass, whose text another node cannot always read', 'Store it as text, and cast it where it is used.');
+  END IF;
+  IF source ~* '\mhash\M' THEN
+    IF EXISTS (SELECT FROM pg_partitioned_table p WHERE partrelid = ANY (objects) AND partstrat = 'h' AND lockstep.written(p.xmin, NULL) AND (
+         EXISTS (SELECT FROM pg_opclass WHERE oid = ANY (partclass) AND opcintype = 'anyenum'::regtype)
+         OR EXISTS (SELECT FROM pg_attribute, pg_enum WHERE attrelid = partrelid AND attnum = ANY (partattrs) AND enumtypid = ANY (lockstep.type_parts(attrelid, attname))))) THEN
+      CALL lockstep.refuse('hash partitioning on an enum, whose hashes differ from node to node', 'Partition it by list.');
+    END IF;
   END IF;
   IF source ~* '\m(always|replica)\M' THEN
     IF NOT (SELECT rolsuper FROM pg_authid WHERE rolname = role) AND EXISTS (
@@ -117,7 +180,10 @@ BEGIN
   LOOP
     IF definition ~ '\mcurrent_setting\(' THEN
       CALL lockstep.refuse('a CHECK that reads a session setting', 'Use a trigger or a row-level security policy.');
-    ELSIF source ~* $r$'\s*(now|today|tomorrow|yesterday)\M$r$ AND definition ~ $r$'\d[^']*'::(date|time)$r$ THEN
+    ELSIF source ~* $r$'\s*(now|today|tomorrow|yesterday)\M$r$ AND EXISTS (
+            SELECT FROM regexp_matches(definition, $r$'(\d[^']*)'::(date|timestamp|time)\M$r$, 'g') m
+             WHERE strpos(source, left(m[1], 5 + 5 * (m[2] <> 'time')::int)) = 0
+               AND (m[2] = 'time' OR left(m[1], 10) COLLATE "C" BETWEEN (current_date - 2)::text AND (current_date + 2)::text)) THEN
       CALL lockstep.refuse($m$a constraint or an index that freezes 'now' or 'today'$m$, 'Write the date or time out.');
     END IF;
   END LOOP;

@@ -12,7 +12,7 @@ BEGIN
                     REVOKE ALL ON ALL ROUTINES IN SCHEMA lockstep FROM %1$s', item.holder);
   END LOOP;
   GRANT USAGE ON SCHEMA lockstep TO PUBLIC;
-  GRANT EXECUTE ON ROUTINE lockstep.ticket, lockstep.record_ddl, lockstep.on_ddl, lockstep.fail, lockstep.refuse TO PUBLIC;
+  GRANT EXECUTE ON ROUTINE lockstep.ticket, lockstep.record_ddl, lockstep.on_ddl, lockstep.fail, lockstep.refuse, lockstep.text_length TO PUBLIC;
 
   -- Values are turned into text one way, whatever the client's session has set.
   -- Catalogs are read by their indexes alone, so that the cost does not grow with the number of tables.

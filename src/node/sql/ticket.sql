@@ -130,6 +130,35 @@ BEGIN
   END LOOP;
 END $$;
 
+-- A row whose text is over 1 GB would stop the stream too. However it is compressed, it takes a while
+-- to write, and many chunks. Tables that got that many are searched, if they are not much larger themselves.
+CREATE FUNCTION lockstep.check_lengths() RETURNS void LANGUAGE plpgsql SET constraint_exclusion = off AS $$
+DECLARE
+  t record;
+  is_too_long boolean;
+BEGIN
+  FOR t IN
+    SELECT oid::regclass name, (
+             SELECT string_agg(format('%s * coalesce(octet_length(%I), 0)::bigint', CASE atttypid WHEN 'bytea'::regtype THEN 2 ELSE 1 END, attname), ' + ')
+               FROM pg_attribute WHERE attrelid = c.oid AND attgenerated = '' AND atttypid = ANY ('{bytea, text, varchar}'::regtype[])) length
+      FROM pg_class c, pg_stat_get_xact_tuples_inserted(reltoastrelid) chunks
+     WHERE oid = ANY (ARRAY(SELECT relation FROM pg_lock_status() WHERE pid = pg_backend_pid() AND mode = 'RowExclusiveLock'))
+       AND relkind = 'r' AND relpersistence = 'p' AND CASE WHEN chunks > 900 THEN pg_relation_size(oid) < chunks * 8192 END
+  LOOP
+    -- Planning must run no code of the owner's. Only a fresh snapshot, under this lock, shows that it will not.
+    BEGIN
+      EXECUTE format('LOCK ONLY %s IN SHARE UPDATE EXCLUSIVE MODE NOWAIT', t.name);
+    EXCEPTION WHEN lock_not_available THEN
+      CONTINUE;
+    END;
+    CONTINUE WHEN current_setting('transaction_isolation') <> 'read committed' OR lockstep.plans_users_code(t.name);
+    EXECUTE format('SELECT EXISTS (SELECT FROM ONLY %s WHERE %s >= 2 ^ 30 - 1024 AND lockstep.written(xmin, NULL))', t.name, coalesce(t.length, '0')) INTO is_too_long;
+    IF is_too_long THEN
+      CALL lockstep.refuse(format('a row of %s whose text is over 1 GB', t.name), 'That allows 500 MB of bytea. Use a large object.');
+    END IF;
+  END LOOP;
+END $$;
+
 -- Writes what this transaction did without a trace into the stream. Returns whether something is
 -- left that only a sweep after the commit can record.
 CREATE FUNCTION lockstep.record_transaction(may_defer boolean) RETURNS boolean LANGUAGE plpgsql AS $$
@@ -171,6 +200,8 @@ BEGIN
     RETURN unsettled::int;
   ELSIF refusal IS NOT NULL THEN
     CALL lockstep.fail(refusal[1], refusal[2], refusal[3]);
+  ELSIF clock_timestamp() > now() + interval '200 ms' THEN
+    PERFORM lockstep.check_lengths();
   END IF;
   -- Only flushed log is streamed, so an asynchronous commit would keep its client waiting longer.
   IF current_setting('synchronous_commit') = 'off' THEN
