@@ -197,9 +197,10 @@ async fn image(State(proxy): Shared) -> Answer {
 async fn restore(State(proxy): Shared, body: Content<Restoration>) -> Answer {
     let Json(Restoration { host, port, until }) = body?;
     let server = config::Node { name: "restored".into(), host, port, weight: 0 };
-    to_the_end(
-        async move { proxy.cluster.restore(server, &until).await.map(|positions| json!({ "positions": positions })) },
-    )
+    to_the_end(async move {
+        let positions = proxy.cluster.restore(server, &until, &proxy.counters.issued()).await?;
+        Ok(json!({ "positions": positions }))
+    })
     .await
 }
 

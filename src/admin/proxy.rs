@@ -142,6 +142,9 @@ impl Proxy {
         }
         for status in self.consumers.statuses() {
             match (status.name, status.error) {
+                (name, Some(error)) if error.contains("lockstep cdc resend") => {
+                    note(format!("the consumer {name}: {error}"), "Do so.")
+                }
                 (name, Some(error)) => note(
                     format!("the consumer {name}: {error}"),
                     &format!(

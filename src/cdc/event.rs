@@ -15,7 +15,6 @@ use crate::journal::Changes;
 use crate::journal::change::{Change, RowChange, Table, Value};
 use crate::journal::record::{Operation, Record, Verb};
 use crate::position::Position;
-use crate::sql::lexer::{Dialect, Lexer};
 
 /// Events are passed on in pieces of about this size.
 const PIECE_LENGTH: usize = 256 * 1024;
@@ -99,7 +98,8 @@ impl<'a> Events<'a> {
 
     fn operation(&mut self, operation: &Operation, filter: &Filter) -> Result {
         for entry in &operation.entries {
-            let [new, old] = [Some(&entry.name), entry.old_name.as_ref()].map(|name| table_of(&entry.kind, name?));
+            let [new, old] =
+                [Some(&entry.name), entry.old_name.as_ref()].map(|name| filter::table_of(&entry.kind, name?));
             let (schema, table) = new.as_ref().map(|[schema, table]| (schema.as_str(), table.as_str())).unzip();
             if let (Verb::Truncate, Some(schema), Some(table)) = (entry.operation, schema, table) {
                 if filter.wants_rows(self.database, schema, table) {
@@ -175,15 +175,6 @@ impl<'a> Events<'a> {
         }
         Ok(())
     }
-}
-
-/// The schema and the table that a name entry is about, if it is about a table or a part of one.
-fn table_of(kind: &str, name: &str) -> Option<[String; 2]> {
-    let tokens: Vec<_> = Lexer::new(name.as_bytes(), Dialect::default()).collect();
-    let start = tokens.iter().position(|token| token.is("on")).map_or(0, |on| on + 1);
-    let [schema, _, table, ..] = tokens.get(start..)? else { return None };
-    (kind.starts_with("table") || start > 0)
-        .then(|| [schema, table].map(|token| String::from_utf8_lossy(&token.value()).into_owned()))
 }
 
 pub fn write_commit(record: &Record, journal: &Path, filter: &Filter, out: &mut dyn Write) -> Result {

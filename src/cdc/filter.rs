@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use crate::config;
-use crate::journal::record::{DatabaseChange, Record};
+use crate::journal::record::{DatabaseChange, NameEntry, Record, Verb};
+use crate::sql::lexer::{Dialect, Lexer};
 
 /// For some databases, the tables that are yet to be sent whole. No tables stand for all.
 pub type Pending = BTreeMap<String, Vec<String>>;
@@ -28,6 +29,15 @@ pub fn matches_any(patterns: &[String], name: &str) -> bool {
     patterns.is_empty() || patterns.iter().any(|pattern| matches(pattern, name))
 }
 
+/// The schema and the table that a name entry is about, if it is about a table or a part of one.
+pub fn table_of(kind: &str, name: &str) -> Option<[String; 2]> {
+    let tokens: Vec<_> = Lexer::new(name.as_bytes(), Dialect::default()).collect();
+    let start = tokens.iter().position(|token| token.is("on")).map_or(0, |on| on + 1);
+    let [schema, _, table, ..] = tokens.get(start..)? else { return None };
+    (kind.starts_with("table") || start > 0)
+        .then(|| [schema, table].map(|token| String::from_utf8_lossy(&token.value()).into_owned()))
+}
+
 impl Filter {
     pub fn of(consumer: &config::Consumer) -> Filter {
         Filter { databases: consumer.databases.clone(), tables: consumer.tables.clone(), pending: Pending::new() }
@@ -46,6 +56,36 @@ impl Filter {
         match change {
             DatabaseChange::Create { name, .. } | DatabaseChange::Remove { name } => self.wants_database(name),
             DatabaseChange::Rename { from, to } => self.wants_database(from) || self.wants_database(to),
+        }
+    }
+
+    /// The wanted tables whose rows a commit has changed without events, by database. No tables stand for all.
+    pub fn outdated_by(&self, record: &Record) -> Vec<(String, Vec<String>)> {
+        let copies = record.database_changes().filter_map(|change| match change {
+            DatabaseChange::Create { name, statement } if self.wants_database(name) => {
+                let template = Lexer::new(statement.as_bytes(), Dialect::default()).nth(4)?;
+                (!template.is_any(&["template0", "template1"])).then(|| (name.clone(), Vec::new()))
+            }
+            _ => None,
+        });
+        let entries = record.operations.iter().flat_map(|operation| &operation.entries);
+        let tables = entries.filter(|_| self.wants_database(&record.database)).filter_map(|entry| self.outdated(entry));
+        copies.chain(tables.map(|pattern| (record.database.clone(), vec![pattern]))).collect()
+    }
+
+    fn outdated(&self, NameEntry { operation, kind, name, old_name }: &NameEntry) -> Option<String> {
+        let wanted =
+            |name: &String| Some(table_of(kind, name)?.join(".")).filter(|name| matches_any(&self.tables, name));
+        match (operation, kind.as_str()) {
+            (_, "table values") => wanted(name),
+            (Verb::Rename, "table") if old_name.as_ref().and_then(wanted).is_none() => wanted(name),
+            (Verb::Rename, "schema") => {
+                let schema = Lexer::new(name.as_bytes(), Dialect::default()).next()?;
+                let schema = String::from_utf8_lossy(&schema.value()).into_owned();
+                let is_in_it = |pattern: &String| pattern.split_once('.').map_or("public", |(own, _)| own) == schema;
+                self.tables.iter().any(is_in_it).then(|| format!("{schema}.*"))
+            }
+            _ => None,
         }
     }
 

@@ -180,6 +180,13 @@ impl Consumers {
         if database.as_ref().is_some_and(|database| !Filter::of(&consumer.settings).wants_database(database)) {
             return Err(CommandError::Invalid(format!("the consumer {name} does not follow that database")));
         }
+        let is_unwanted = |name: &&String| {
+            let qualified = if name.contains('.') { name.to_string() } else { format!("public.{name}") };
+            !name.ends_with('*') && !filter::matches_any(&consumer.settings.tables, &qualified)
+        };
+        if let Some(table) = tables.iter().find(is_unwanted) {
+            return Err(CommandError::Invalid(format!("the consumer {name} does not follow the table {table:?}")));
+        }
         let resend = Resend { database, tables, after: self.cluster.commits.journal.heads() };
         self.cluster.commits.journaled(resend.after.0).await;
         let folder = consumer.folder.clone();
@@ -236,8 +243,10 @@ impl Consumer {
                 .find(|name| !all.contains(name))
                 .map(|name| ("database", name))
                 .or(table.map(|name| ("table", name)));
-            *self.unknown_name.lock() =
-                unknown.map(|(kind, name)| format!("its settings name the {kind} {name:?}, which does not exist"));
+            *self.unknown_name.lock() = unknown.map(|(kind, name)| {
+                let other = if kind == "table" { " or has its rows in partitions, which must be named" } else { "" };
+                format!("its settings name the {kind} {name:?}, which does not exist{other}")
+            });
             if unknown.is_none() {
                 return;
             }

@@ -5,6 +5,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use super::Result;
@@ -30,6 +31,9 @@ pub struct State {
     /// It has yet to begin with a snapshot of all that it wants.
     pub needs_all: bool,
     pub pending: Pending,
+    /// What is pending became so by DDL, so the changes before its snapshot are wanted too.
+    #[serde(default)]
+    pub keeps_changes: bool,
     /// Where the journal ended when an admin last asked for everything. A gap before that is passed over.
     pub beyond_gap: Option<(Index, Heads)>,
 
@@ -37,6 +41,18 @@ pub struct State {
     pub has_begun: bool,
     /// A manager has the work, as of the last manager record up to `index`.
     pub is_managed: bool,
+}
+
+impl State {
+    /// Makes tables of a database due to be sent whole, or with none all of them.
+    pub fn resend(&mut self, database: String, tables: Vec<String>) {
+        let pending = self.pending.entry(database).or_insert_with(|| tables.clone());
+        *pending = match pending.is_empty() || tables.is_empty() {
+            true => Vec::new(),
+            false => pending.iter().cloned().chain(tables).unique().collect(),
+        };
+        self.has_begun = true;
+    }
 }
 
 /// Tables to send again: some of one database, or with no database everything, from now on.

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::sleep;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 
@@ -24,6 +24,7 @@ use crate::position::Index;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(4);
 const FOLLOW_INTERVAL: Duration = Duration::from_millis(50);
+const SET_UP_PATIENCE: Duration = Duration::from_secs(10);
 
 /// The running proxy, as the utility reaches it.
 pub(crate) trait Proxy {
@@ -50,6 +51,11 @@ pub(crate) fn run(config: &Config, name: &str, proxy: &dyn Proxy, is_stopping: A
     let load = || {
         folder.load()?.context("the proxy has not set this consumer up yet: restart the proxy with this configuration")
     };
+    // A proxy that was started at the same moment needs a little longer.
+    let deadline = Instant::now() + SET_UP_PATIENCE;
+    while folder.load()?.is_none() && Instant::now() < deadline && !is_stopping.load(Ordering::Relaxed) {
+        sleep(FOLLOW_INTERVAL);
+    }
     load()?;
     let _alone = folder
         .try_lock(Lock::Utility)?

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, ensure};
 
-use super::filter::Filter;
+use super::filter::{Filter, Pending};
 use super::snapshot::{Request, Taken};
 use super::state::{Folder, Resend, State};
 use super::{Manager, Record, Result};
@@ -144,8 +144,12 @@ impl Worker<'_> {
             }
         }
 
-        records.iter().for_each(|record| self.follow_renames(record));
-        self.filter.pending.clone_from(&self.state.pending);
+        for record in &records {
+            self.follow_renames(record);
+            self.follow_outdated(record);
+        }
+        self.state.keeps_changes &= !self.state.pending.is_empty();
+        self.filter.pending = if self.state.keeps_changes { Pending::new() } else { self.state.pending.clone() };
         let wanted = records.iter().filter(|record| self.filter.wants(record));
         let wanted: Vec<_> =
             wanted.map(|record| Record { record, journal: self.journal, filter: &self.filter }).collect();
@@ -181,18 +185,19 @@ impl Worker<'_> {
         }
     }
 
+    /// Has tables sent whole whose rows DDL has changed, copied or brought under a wanted name, all without events.
+    fn follow_outdated(&mut self, record: &record::Record) {
+        for (database, tables) in self.filter.outdated_by(record) {
+            self.state.keeps_changes |= self.state.pending.is_empty();
+            self.state.resend(database, tables);
+        }
+    }
+
     fn take_requests(&mut self) -> Result {
         for (file, Resend { database, tables, after }) in self.folder.requests()? {
             match database {
                 None => (self.state.beyond_gap, self.state.needs_all) = (Some(after), true),
-                Some(database) => {
-                    let pending = self.state.pending.entry(database).or_insert_with(|| tables.clone());
-                    *pending = if pending.is_empty() || tables.is_empty() {
-                        Vec::new()
-                    } else {
-                        [pending.clone(), tables].concat()
-                    };
-                }
+                Some(database) => self.state.resend(database, tables),
             }
             self.state.has_begun = true;
             self.commit()?;

@@ -189,13 +189,18 @@ impl Cluster {
     }
 
     /// Rebuilds an empty server that is no member, as of some moment. Gives each database's position.
-    pub async fn restore(&self, address: config::Node, until: &str) -> Result<BTreeMap<String, String>, CommandError> {
+    pub async fn restore(
+        &self,
+        address: config::Node,
+        until: &str,
+        issued: &[([String; 2], i64)],
+    ) -> Result<BTreeMap<String, String>, CommandError> {
         let until: Until = until.parse().map_err(CommandError::Invalid)?;
         if let Some(member) = self.roster.current().nodes.iter().find(|member| member.address.is_at(&address)) {
             return Err(CommandError::Conflict(format!("that server is node {}: restore into another", member.name())));
         }
         let job = Job::new(&self.site, self.node(&address), false, false);
-        let restored = Images(&self.site).restore(&job, until).await;
+        let restored = Images(&self.site).restore(&job, until, issued).await;
         restored.map_err(|error| {
             CommandError::Conflict(format!("cannot restore into {}:{}: {error:#}", address.host, address.port))
         })

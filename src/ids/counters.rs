@@ -193,6 +193,12 @@ impl Counters {
             .collect()
     }
 
+    /// The highest ID that each counter has handed out, by its namespace and name.
+    pub fn issued(&self) -> Vec<([String; 2], i64)> {
+        let used = self.marks.states().into_iter().filter(|(_, state)| state.highest > 0);
+        used.map(|(key, state)| ([key.namespace, key.name], state.highest)).collect()
+    }
+
     pub async fn list(&self) -> Result<Vec<Listing>, Error> {
         let listing =
             |key: &Key| Listing { namespace: key.namespace.clone(), name: key.name.clone(), ..Listing::default() };

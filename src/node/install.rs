@@ -19,12 +19,15 @@ const INSTALL: &str = concat!(
     include_str!("sql/seal.sql"),
 );
 
-/// Whether this database has Lockstep in it. Anything else under that name is an error.
+/// Whether this database has Lockstep in it. Anything else under that name is an error, but for the counters that an
+/// uninstall has kept.
 pub async fn is_installed(connection: &mut Connection) -> Result<bool> {
     // Only what a superuser made is trusted: any owner of a database can make a schema.
-    let sql = "SELECT rolsuper AND to_regclass('lockstep.installation') IS NOT NULL, current_database()
-                 FROM pg_namespace JOIN pg_roles r ON r.oid = nspowner WHERE nspname = 'lockstep'";
-    let Some(schema) = connection.query(sql, &[]).await?.pop() else { return Ok(false) };
+    let sql = "SELECT rolsuper AND to_regclass('lockstep.installation') IS NOT NULL, current_database(),
+                      rolsuper AND obj_description(n.oid, 'pg_namespace') = 'The ID counters of Lockstep, version 1'
+                 FROM pg_namespace n JOIN pg_roles r ON r.oid = nspowner WHERE nspname = 'lockstep'";
+    let schema = connection.query(sql, &[]).await?.pop();
+    let Some(schema) = schema.filter(|schema| schema.is_true(0) || !schema.is_true(2)) else { return Ok(false) };
     let database = schema.text(1);
     if !schema.is_true(0) {
         return Err(Error::Unfit(format!(

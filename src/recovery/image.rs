@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::time::SystemTime;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 use serde::{Deserialize, Serialize};
 use tokio::task::spawn_blocking;
 
@@ -29,6 +29,8 @@ use crate::position::{Index, Position};
 const MAGIC: &[u8; 8] = b"LSTPIMAG";
 const MANIFEST: &str = "manifest";
 const DRAFT: &str = "draft";
+const RAISE_COUNTER: &str = "INSERT INTO lockstep.id_segments AS s (namespace, name, last_max_id) VALUES ($1, $2, $3)
+    ON CONFLICT (namespace, name) DO UPDATE SET last_max_id = greatest(s.last_max_id, $3)";
 
 /// Takes an image at a checkpoint when one is due. In a recovery it makes the node what the newest one holds.
 pub struct Image;
@@ -164,11 +166,14 @@ impl Images<'_> {
 
     /// The newest suitable image from which the journal still leads on, with its files checked.
     async fn newest(&self, suits: impl Fn(&Manifest) -> bool) -> Result<(PathBuf, Manifest)> {
-        let journal = &self.0.journal;
+        let (journal, mut too_late) = (&self.0.journal, None);
         for folder in self.folders()?.into_iter().rev() {
             let manifest: Manifest = block::read_whole(&folder.join(MANIFEST), MAGIC)?;
-            if journal.lineage.shared(&manifest.journal, manifest.span.1) != Some(manifest.span.1) || !suits(&manifest)
-            {
+            if journal.lineage.shared(&manifest.journal, manifest.span.1) != Some(manifest.span.1) {
+                continue;
+            }
+            if !suits(&manifest) {
+                too_late = Some(manifest.taken);
                 continue;
             }
             ensure!(
@@ -182,16 +187,28 @@ impl Images<'_> {
             }
             return Ok((folder, manifest));
         }
-        anyhow::bail!("there is no image to start from: run \"lockstep image\", or set recovery.image_interval")
+        if let Some(taken) = too_late {
+            bail!("the oldest image is of {}", humantime::format_rfc3339_seconds(taken));
+        }
+        bail!("there is no image to start from: run \"lockstep image\", or set recovery.image_interval")
     }
 
     /// Makes an empty server what the cluster was at some moment, and leaves it as plain PostgreSQL.
-    /// Gives each database's position.
-    pub async fn restore(&self, job: &Job, until: Until) -> Result<BTreeMap<String, String>> {
+    /// Its ID counters do not go back: each stands at its mark in `issued`. Gives each database's position.
+    pub async fn restore(
+        &self,
+        job: &Job,
+        until: Until,
+        issued: &[([String; 2], i64)],
+    ) -> Result<BTreeMap<String, String>> {
         ensure!(
             provenance(self.0, &job.node).await? == Provenance::Blank,
             "the server is not empty: run initdb for a new one"
         );
+        if let Until::Position(position) = until {
+            let is_reached = self.0.journal.heads().1.values().any(|head| *head >= position);
+            ensure!(is_reached, "the cluster has not come to the position {position}");
+        }
         let is_early = |manifest: &Manifest| match until {
             Until::Time(time) => manifest.taken <= time,
             Until::Position(position) => manifest.databases.values().all(|(stamp, _)| stamp.position <= position),
@@ -205,6 +222,10 @@ impl Images<'_> {
         let positions =
             applier.positions().into_iter().map(|(database, position)| (database, position.to_string())).collect();
         drop(applier);
+        let mut home = job.connect(HOME).await?;
+        for ([namespace, name], highest) in issued {
+            home.query(RAISE_COUNTER, &[namespace, name, &highest.to_string()]).await?;
+        }
         install::uninstall(&job.node).await.map(|_| positions).map_err(Into::into)
     }
 

@@ -20,7 +20,7 @@ const DROP_PASSES_MAX: usize = 5;
 const LARGE_OBJECT: &str = "large object ";
 /// A statement with several objects has an entry for each. One that is repeated has the same object again.
 const MISSED: &str = "SELECT role, settings, definition FROM (
-        SELECT *, (epoch, lsn, definition) IS NOT DISTINCT FROM lag((epoch, lsn, definition)) OVER log AND name <> lag(name) OVER log is_more
+        SELECT *, (epoch, lsn, definition) IS NOT DISTINCT FROM lag((epoch, lsn, definition)) OVER log AND (kind, name) IS DISTINCT FROM lag((kind, name)) OVER log is_more
         FROM lockstep.names WHERE (epoch, lsn) > ($1, $2) AND (epoch, lsn) <= ($3, $4) WINDOW log AS (ORDER BY epoch, lsn, ordinal)) entries
     WHERE role IS NOT NULL AND is_more IS NOT TRUE AND definition !~* '^refresh' ORDER BY epoch, lsn, ordinal";
 const PAGES: &str = "SELECT format('SELECT lockstep.write_large_object(%s, 2147483647, %L, %L)', loid, array_agg(pageno), array_agg(data)), max(pageno)

@@ -305,3 +305,40 @@ fn a_consumer_hears_of_a_wrong_name_a_swapped_database_and_a_lost_data_folder() 
     cluster.await_consumer("feed", "manager");
     assert_eq!(outline(&cluster.events_in("feed.jsonl")[7..]), "t:t r:t r:t");
 }
+
+#[test]
+fn a_consumer_gets_the_rows_that_ddl_changes_copies_or_moves_under_its_names() {
+    let wanted = "in_proxy = true\ntables = ['t']";
+    let cluster = Cluster::with(&format!("{CALM}{}", consumer("feed", "{ file = 'feed.jsonl' }", wanted)));
+    let mut seen = 0;
+    let mut after = |statement: &str| {
+        cluster.sql(statement);
+        cluster.await_consumer("feed", "manager");
+        let events = cluster.events_in("feed.jsonl");
+        let own: Vec<_> = events.iter().filter(|event| event["source"]["db"] == "postgres").cloned().collect();
+        cluster.assert_rebuilt("t", &own, true);
+        outline(&events[std::mem::replace(&mut seen, events.len())..])
+    };
+    after(
+        "CREATE TYPE e AS ENUM ('a'); CREATE TABLE t (id int PRIMARY KEY, n float8, e e); INSERT INTO t VALUES (1, 9.75, 'a')",
+    );
+    assert_eq!(after("ALTER TABLE t ALTER n TYPE int; UPDATE t SET id = 2"), "n:t n:t u:t t:t r:t");
+    assert_eq!(after("ALTER TABLE t ADD who text DEFAULT current_user"), "n:t n:t t:t r:t");
+    assert_eq!(after("ALTER TYPE e RENAME VALUE 'a' TO 'b'"), "n:t t:t r:t");
+    assert_eq!(after("ALTER TABLE t ADD constant bigint DEFAULT 0; UPDATE t SET id = 3"), "n:t u:t");
+    assert_eq!(after("DROP TYPE e CASCADE; UPDATE t SET id = 4"), "n:t u:t");
+    let swap = "CREATE TABLE next AS SELECT 7 id; ALTER TABLE t RENAME TO old; ALTER TABLE next RENAME TO t";
+    assert_eq!(after(swap), "n:old n:t t:t r:t");
+    after(
+        "CREATE SCHEMA blue; CREATE TABLE blue.t AS SELECT 8 id; ALTER SCHEMA public RENAME TO green; ALTER SCHEMA blue RENAME TO public",
+    );
+
+    cluster.sql("CREATE DATABASE model");
+    cluster.connect_to("model").run("CREATE TABLE t AS SELECT 1 id");
+    assert_eq!(after("SELECT 1"), "n:null n:t c:t");
+    assert_eq!(after("CREATE DATABASE copy TEMPLATE model"), "n:null t:t r:t");
+    assert_contains(
+        &cluster.cli(&["cdc", "resend", "feed", "-d", "postgres", "-t", "green.t"]).unwrap_err(),
+        "does not follow",
+    );
+}

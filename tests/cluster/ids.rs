@@ -209,3 +209,28 @@ fn draws_go_on_without_a_lead_and_a_replayed_transaction_keeps_its_ids() {
     open.run("COMMIT");
     assert_eq!(cluster.sql("TABLE t"), id);
 }
+
+#[test]
+fn counters_go_on_after_an_uninstall_and_in_a_restored_server() {
+    let mut cluster = Cluster::start();
+    let draw = |cluster: &Cluster, name| {
+        cluster.sql(&format!("SELECT lockstep.next_id('shop', '{name}')")).parse::<i64>().unwrap()
+    };
+    draw(&cluster, "old");
+    cluster.cli(&["image"]).unwrap();
+    let moment = humantime::format_rfc3339_micros(std::time::SystemTime::now()).to_string();
+    let highest = ["old", "new"].map(|name| (0..300).map(|_| draw(&cluster, name)).max().unwrap());
+    let restored = Node::new(&cluster.sandbox, "restored", &cluster.nodes[0].server.programs, "");
+    let restore = |until| cluster.cli(&["restore", "--until", until, "127.0.0.1", &restored.server.port.to_string()]);
+    assert_contains(&restore("2020-01-01T00:00:00Z").unwrap_err(), "the oldest image is of");
+    assert_contains(&restore("9-0/1").unwrap_err(), "has not come to");
+    restore(&moment).unwrap();
+    assert_eq!(restored.sql("SELECT count(*) FROM lockstep.id_segments WHERE last_max_id > 300"), "2");
+
+    assert!(cluster.stop_proxy(Signal::SIGTERM));
+    cluster.cli(&["uninstall"]).unwrap();
+    std::fs::remove_dir_all(cluster.data_dir()).unwrap();
+    cluster.serve();
+    assert!(draw(&cluster, "old") > highest[0] && draw(&cluster, "new") > highest[1]);
+    cluster.assert_in_lockstep();
+}

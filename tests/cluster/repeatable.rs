@@ -245,7 +245,7 @@ fn what_computes_a_stored_column_cannot_change_under_its_rows() {
         "CREATE TEXT SEARCH CONFIGURATION named (COPY = english); CREATE TEXT SEARCH CONFIGURATION unused (COPY = english)",
         &inner('-'),
         "CREATE FUNCTION f(n int, m mood) RETURNS text LANGUAGE plpgsql IMMUTABLE
-         AS $$ BEGIN RETURN public.inner_one(n) || to_tsvector('public.named', m::text)::text; END $$",
+         AS $$ BEGIN RETURN public.inner_one(n) || to_tsvector('public.named', m::public.mood::text)::text; END $$",
         "CREATE TABLE t (n int, m mood, s text, g text GENERATED ALWAYS AS (f(n, m)) STORED, v tsvector GENERATED ALWAYS AS (to_tsvector('mine', s)) STORED)",
         &inner('+'),
         "INSERT INTO t VALUES (1, 'sad', 'cats')",
@@ -262,6 +262,7 @@ fn what_computes_a_stored_column_cannot_change_under_its_rows() {
     changes.iter().for_each(|change| assert_eq!(session.fails(change), "0A000", "{change}"));
     session.each(&[
         &inner('+'),
+        "CREATE SCHEMA apart; CREATE TYPE apart.mood AS ENUM ('x'); ALTER TYPE apart.mood RENAME VALUE 'x' TO 'y'",
         "ALTER TYPE mood ADD VALUE 'glad'; ALTER FUNCTION f SET search_path = public; ALTER FUNCTION f RENAME TO g",
         "ALTER TEXT SEARCH CONFIGURATION unused DROP MAPPING FOR word; ALTER TEXT SEARCH CONFIGURATION mine RENAME TO ours",
     ]);
@@ -278,6 +279,15 @@ fn a_stored_column_that_depends_on_a_setting_must_name_its_value() {
     let table = |from, to| format!("CREATE TABLE t (v {from}, g {to} GENERATED ALWAYS AS (f(v)) STORED)");
     for (setting, from, to, body, value) in [
         ("TimeZone = 'Europe/Berlin'", "timestamptz", "timestamptz", "v + interval '1 day'", "2030-03-30 12:00"),
+        (
+            "TimeZone = 'Europe/Berlin'",
+            "timestamptz",
+            "timestamptz",
+            "v + make_interval(days => 1)",
+            "2030-03-30 12:00",
+        ),
+        ("TimeZone = 'Asia/Tokyo'", "date", "bigint", "extract(epoch FROM date_trunc('month', v))", "2030-01-02"),
+        ("TimeZone = 'Asia/Tokyo'", "date", "timestamp", "v AT TIME ZONE 'UTC'", "2030-01-02"),
         ("TimeZone = 'Asia/Tokyo'", "text", "timestamptz", "to_timestamp(v, 'YYYY')", "2030"),
         ("DateStyle = 'SQL, DMY'", "date", "text", "v::text", "2030-01-02"),
         ("DateStyle = 'ISO, DMY'", "text", "date", "v::date", "01/02/2030"),
@@ -295,6 +305,29 @@ fn a_stored_column_that_depends_on_a_setting_must_name_its_value() {
         ]);
         assert_ne!(cluster.on_every_node("SELECT g FROM t"), "");
         session.run("DROP TABLE t; DROP FUNCTION f; RESET ALL");
+    }
+    session.run(
+        "CREATE FUNCTION f(anyarray) RETURNS text LANGUAGE sql IMMUTABLE AS $$ SELECT array_to_string($1, ' ') $$",
+    );
+    assert_eq!(session.fails(&table("timestamptz[]", "text")), "0A000");
+    session.run(&table("text[]", "text"));
+    for (setting, kind) in [("bytea_output = escape", "bytea"), ("extra_float_digits = 0", "float8")] {
+        let printed = format!("CREATE TABLE {kind}s (v {kind}, g text GENERATED ALWAYS AS (md5(v::text)) STORED)");
+        assert_eq!(session.fails(&format!("SET {setting}; {printed}")), "0A000");
+        session.run(&printed);
+    }
+
+    // Sessions in different zones would disagree on what is unique.
+    cluster.sql(ROLES);
+    let mut mallory = cluster.connect_as("mallory");
+    mallory.each(&[
+        "SET TimeZone = UTC; CREATE TABLE visits (at timestamptz)",
+        "CREATE FUNCTION day(timestamptz) RETURNS date LANGUAGE sql IMMUTABLE AS 'SELECT $1::date'; CREATE INDEX ON visits (day(at))",
+        "CREATE FUNCTION utc(timestamptz) RETURNS timestamptz LANGUAGE sql IMMUTABLE AS $$ SELECT date_trunc('day', $1, 'UTC') $$",
+        "CREATE UNIQUE INDEX ON visits (utc(at))",
+    ]);
+    for how in ["", "CONCURRENTLY"] {
+        assert_eq!(mallory.fails(&format!("CREATE UNIQUE INDEX {how} ON visits (day(at))")), "0A000");
     }
     cluster.assert_in_lockstep();
 }

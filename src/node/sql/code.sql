@@ -40,7 +40,8 @@ CREATE FUNCTION lockstep.is_fixed(function oid) RETURNS boolean LANGUAGE sql STA
 -- The users' types that code names, and their operators that it names or that a keyword such as IN or LIKE stands for.
 CREATE FUNCTION lockstep.implied_in(code text) RETURNS oid[] LANGUAGE plpgsql STABLE AS $$
 BEGIN
-  RETURN ARRAY(SELECT oid FROM pg_type WHERE oid >= 16384 AND typname = ANY (ARRAY(SELECT btrim(m[1], '"')::name FROM regexp_matches(code, '"[^"]+"|\w+', 'g') m))
+  RETURN ARRAY(SELECT t.oid FROM lockstep.names_in(code, '', '') JOIN pg_type t ON typname = name JOIN pg_namespace n ON n.oid = typnamespace
+                WHERE t.oid >= 16384 AND coalesce(nspname = schema, true)
                UNION ALL
                SELECT oid FROM pg_operator WHERE oid >= 16384 AND (strpos(code, oprname) > 0 OR oprname ~ '^(=|<>|[<>]=?|!?~~?\*?)$')
                   AND NOT lockstep.is_fixed(oprcode));

@@ -111,6 +111,7 @@ DECLARE
   amend text[] := '{}';   -- Run as the role, after it.
   after text[] := '{}';   -- Run as a superuser, after that.
   reloads oid[] := '{}';
+  outdated oid[];         -- Tables in which values have changed, though no row is sent.
   validations text[];
 BEGIN
   SELECT classid, objid, object_identity, bool_and(object_identity ~ temporary OR schema_name = 'pg_temp') OVER () all_temporary INTO main
@@ -121,6 +122,9 @@ BEGIN
       objects := objects || '{"kind": "privileges", "name": "owned"}';
     ELSIF told @? '$[*].drop[*] ? (@.original == true && @.temporary == true)' THEN
       definition := (SELECT format('%s %s CASCADE', tag, string_agg(o->>'name', ', ')) FROM jsonb_array_elements(objects) o);
+    END IF;
+    IF tag <> 'DROP SCHEMA' AND objects <> '[]' THEN
+      objects := objects || jsonb_path_query_array(told, '$[*].drop[*] ? (@.original == false && @.temporary == false && (@.kind == "table" || @.kind == "table column"))');
     END IF;
   ELSIF NOT FOUND THEN
     -- A few forms of ALTER report no command, though they did something.
@@ -233,6 +237,19 @@ BEGIN
        WHERE main.objid IN (inhrelid, inhparent) AND lockstep.written(i.xmin, NULL) ORDER BY age(i.xmin), i.cmin::text::bigint DESC LIMIT 1));
   END IF;
 
+  IF tag = 'ALTER TABLE' AND source ~* '\m(add|type)\M' THEN
+    outdated := ARRAY(
+      SELECT oid FROM pg_class c WHERE oid = ANY (tables) AND oid <> ALL (reloads) AND CASE WHEN relkind = 'r' AND (
+        told @? format('$[*].rewrite[0] ? (@ == "%s")', oid)::jsonpath OR EXISTS (
+          SELECT FROM pg_attribute a LEFT JOIN pg_attrdef ON (adrelid, adnum) = (attrelid, attnum)
+           WHERE attrelid = c.oid AND atthasmissing AND lockstep.written(a.xmin, NULL)
+             AND (coalesce(adbin::text ~ ':funcformat [03] |\{SQLVALUEFUNCTION ', true) OR source ~* $r$'\s*(now|today|tomorrow|yesterday)\s*'$r$)))
+        THEN pg_relation_size(oid) > 0 END);
+  ELSIF tag = 'ALTER TYPE' AND source ~* '\mrename\s+value\M' THEN
+    outdated := ARRAY(SELECT oid FROM pg_class WHERE oid >= 16384 AND CASE relkind WHEN 'r' THEN main.objid = ANY (lockstep.type_parts(oid)) END);
+  END IF;
+  objects := objects || to_jsonb(ARRAY(SELECT jsonb_build_object('kind', 'table values', 'name', oid::regclass) FROM pg_class WHERE oid = ANY (outdated) AND relpersistence = 'p'));
+
   PERFORM lockstep.note('ddl', (statement || jsonb_build_object(
     'definition', definition, 'objects', objects, 'is_reloaded', reloads <> '{}',
     'old_name', jsonb_path_query_first(told, '$[*].name'), 'before', before, 'around', around, 'amend', amend, 'after', after))::json);
@@ -313,7 +330,8 @@ BEGIN
           AND CASE WHEN relkind = 'S' AND relpersistence <> 't' THEN pg_sequence_last_value(oid) IS NOT NULL END;
     ELSIF tag = 'CREATE INDEX' AND lockstep.source(frames, tag) ILIKE '%concurrently%' THEN
       -- A refusal at the end would leave an invalid index behind.
-      PERFORM lockstep.require_immutable(lockstep.called_in(m[2], lockstep.schemas(search_path, role)), relation, false, role)
+      PERFORM lockstep.require_immutable(lockstep.called_in(m[2], lockstep.schemas(search_path, role)), relation,
+                CASE WHEN lockstep.source(frames, tag) ~* '\mcreate\s+unique\M' THEN 'a constraint or a partition key' ELSE 'an index or a statistic' END, role)
          FROM regexp_match(lockstep.code(lockstep.source(frames, tag)), '\mon\s+(?:only\s+)?("?[a-zA-Z_]\w*"?(?:\."?[a-zA-Z_]\w*"?)?)[\s\w]*\((.*)') m,
               to_regclass(lockstep.resolve(m[1], search_path, role)) relation
         WHERE relation IS NOT NULL;

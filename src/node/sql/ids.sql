@@ -1,6 +1,7 @@
 -- ID counters. Those in the database "postgres" count, and their rows are replicated like any others.
+-- The table is there already if an uninstall has kept it.
 
-CREATE TABLE lockstep.id_segments (
+CREATE TABLE IF NOT EXISTS lockstep.id_segments (
   namespace text COLLATE "C",
   name text COLLATE "C",
   last_max_id bigint NOT NULL,

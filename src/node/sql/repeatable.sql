@@ -3,19 +3,26 @@
 -- The settings on which stable built-ins depend. Code does so if it has both kinds of word, and none that settle the matter.
 CREATE VIEW lockstep.sensitivities (setting, on_followers, subject, use, settled) AS VALUES
   ('TimeZone', '^(etc/)?(utc|gmt)$', '\m(timestamptz|to_timestamp)\M',
-   '\m(date|date_trunc|date_part|to_char|extract|text|varchar|character|timestamp|time|interval|jsonb?|concat|format)\M|\|\|', '\mat\s+time\s+zone\M|timezone|epoch'),
+   '\m(date|date_trunc|date_part|to_char|extract|text|varchar|character|timestamp|time|\w*interval|age|jsonb?|concat|format)\M|\|\|',
+   '\mat\s+time\s+zone\M|timezone|epoch|date_trunc\s*\([^(),]*,[^(),]*,'),
+  ('TimeZone', '^(etc/)?(utc|gmt)$', '\mtakes date\M', '(?<!timestamp)(?<!timestamp\))(?<![\s)])[\s)]*\mat\s+time\s+zone\M|\mepoch\M.*\mdate_trunc\M', NULL),
   ('DateStyle', '^iso', '\m(date|timestamp|timestamptz)\M',
    '\m(text|varchar|character|concat|format)\M|\|\|', '\m(to_char|to_date|to_timestamp|extract|date_part|date_trunc|time\s+zone|timezone|make_\w+)\M'),
   ('IntervalStyle', '^postgres$', '\mtakes interval\M', '\m(text|varchar|character|jsonb?|concat|format)\M|\|\|', '\m(to_char|extract|date_part)\M'),
   ('default_text_search_config', '', '\m(to_tsvector|\w*to_tsquery)\s*\(([^(),]|\(([^()]|\([^()]*\))*\))*\)', '', NULL);
 
--- What in an object's own code can give another result on a follower.
-CREATE FUNCTION lockstep.variation(object oid, code text, path name[], is_generated boolean) RETURNS text LANGUAGE plpgsql STABLE AS $$
+-- What in an object's own code can give another result on a follower, when it is run for a table.
+CREATE FUNCTION lockstep.variation(object oid, code text, path name[], relation oid, purpose text) RETURNS text LANGUAGE plpgsql STABLE AS $$
 DECLARE
   query CONSTANT text := '\s*as\s*(?:(?:not\s+)?materialized\s*)?\(';
   function pg_proc := (SELECT p FROM pg_proc p WHERE oid = object);
   typed_code text := regexp_replace(regexp_replace(concat_ws(' ', code, 'gives ' || function.prorettype::regtype,
-    (SELECT string_agg('takes ' || type::regtype, ' ') FROM unnest(function.proargtypes) type)), '\s+with\s+time\s+zone', 'tz', 'g'), '\s+without\s+time\s+zone', '', 'g');
+    (SELECT string_agg('takes ' || type::regtype, ' ') FROM unnest(function.proargtypes) type),
+    -- A function for any type is given those of the columns that the table's generated ones read.
+    (SELECT string_agg('takes ' || a.atttypid::regtype, ' ') FROM pg_attrdef d JOIN pg_depend ON (classid, objid) = (d.tableoid, d.oid)
+       JOIN pg_attribute a ON (a.attrelid, a.attnum) = (refobjid, refobjsubid)
+      WHERE adrelid = relation AND deptype = 'n' AND function.proargtypes::oid[] && ARRAY(SELECT oid FROM pg_type WHERE typname >= 'any' AND typname < 'anz'))),
+    '\s+with\s+time\s+zone', 'tz', 'g'), '\s+without\s+time\s+zone', '', 'g');
   without_false_froms text := regexp_replace(code, '\m(distinct\s+|(extract|substring|trim|overlay)\s*\(([^()]|\([^()]*\))*)\mfrom\M', '', 'g');
 BEGIN
   -- The names of a query's or an alias's columns would look like a call's arguments.
@@ -37,18 +44,21 @@ BEGIN
     (SELECT format('finds %s only through a session''s search_path', name) FROM lockstep.names_in(code, '', '(?=\s*\()')
       WHERE schema IS NULL AND name NOT IN (SELECT word FROM pg_get_keywords())
         AND (SELECT bool_and(nspname <> ALL (path)) FROM pg_proc JOIN pg_namespace n ON n.oid = pronamespace WHERE proname = name AND nspname <> 'lockstep') LIMIT 1),
-    -- For a stored value, it is not enough that this session has the followers' setting.
+    -- Where a row's value or its place rests on it, it is not enough that this session has the followers' setting.
     (SELECT format('depends on %1$s and has no SET %1$s of its own', setting) FROM lockstep.sensitivities
       WHERE code <> '' AND function.oid IS NOT NULL AND typed_code ~ subject AND typed_code ~ use
         AND (concat(code, CASE WHEN setting = 'TimeZone' THEN function.prosrc END) ~* settled) IS NOT TRUE
         AND setting NOT IN (SELECT option_name FROM pg_options_to_table(function.proconfig))
-        AND (is_generated OR current_setting(setting) !~* on_followers) LIMIT 1));
+        AND (purpose <> 'an index or a statistic' OR current_setting(setting) !~* on_followers) LIMIT 1));
 END $$;
 
 -- The functions, operators and domains that a follower must run for a table's rows: those of its generated columns,
 -- and else those of its indexes, its partition key and its statistics. Any index on a range can run its difference.
-CREATE VIEW lockstep.evaluated (relation, user_of, writer, is_generated, used) AS
-  SELECT relation, object, writer, is_generated, refobjid
+CREATE VIEW lockstep.evaluated (relation, user_of, writer, purpose, used) AS
+  SELECT relation, object, writer,
+         CASE WHEN is_generated THEN 'a generated column'
+              WHEN object = relation OR (SELECT indisunique OR indisexclusion FROM pg_index WHERE indexrelid = object) THEN 'a constraint or a partition key'
+              ELSE 'an index or a statistic' END, refobjid
     FROM (SELECT coalesce((SELECT indrelid FROM pg_index WHERE indexrelid = objid), objid), objid, xmin, false, refclassid, refobjid
             FROM pg_depend WHERE classid = 'pg_class'::regclass AND objsubid = 0
           UNION ALL
@@ -60,7 +70,7 @@ CREATE VIEW lockstep.evaluated (relation, user_of, writer, is_generated, used) A
    WHERE (refclassid IN ('pg_proc'::regclass, 'pg_operator'::regclass) OR refclassid = 'pg_type'::regclass AND (SELECT typtype FROM pg_type WHERE oid = refobjid) = 'd')
      AND (SELECT relpersistence FROM pg_class WHERE oid = relation) = 'p'
   UNION ALL
-  SELECT 0, rngtypid, xmin, false, rngsubdiff FROM pg_range WHERE rngsubdiff::oid >= 16384;
+  SELECT 0, rngtypid, xmin, 'an index or a statistic', rngsubdiff FROM pg_range WHERE rngsubdiff::oid >= 16384;
 
 -- The schemas in which a follower looks for the names in a table's code.
 CREATE FUNCTION lockstep.follower_path(relation oid) RETURNS name[] LANGUAGE sql
@@ -68,21 +78,20 @@ CREATE FUNCTION lockstep.follower_path(relation oid) RETURNS name[] LANGUAGE sql
 
 -- Refuses to have followers run these objects for a table, if one is IMMUTABLE in name only. A
 -- superuser can vouch for those of an index, where they change no row.
-CREATE FUNCTION lockstep.require_immutable(objects oid[], relation oid, is_generated boolean, role name) RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION lockstep.require_immutable(objects oid[], relation oid, purpose text, role name) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE culprit text;
 BEGIN
-  IF NOT is_generated AND (SELECT rolsuper FROM pg_authid WHERE rolname = role) THEN
+  IF purpose <> 'a generated column' AND (SELECT rolsuper FROM pg_authid WHERE rolname = role) THEN
     RETURN;
   END IF;
   SELECT format('%s, which %s', pg_describe_object(class, object, 0), variation) INTO culprit
-    FROM lockstep.reach(objects, lockstep.follower_path(relation)), lockstep.variation(object, code, path, is_generated),
+    FROM lockstep.reach(objects, lockstep.follower_path(relation)), lockstep.variation(object, code, path, relation, purpose),
          unnest('{pg_proc, pg_operator, pg_cast, pg_type}'::regclass[]) class
    WHERE variation IS NOT NULL AND pg_describe_object(class, object, 0) IS NOT NULL LIMIT 1;
   IF FOUND THEN
     CALL lockstep.refuse(
-      format('%s of %s that runs %s', CASE WHEN is_generated THEN 'a generated column' ELSE 'an index, a partition key or a statistic' END,
-             coalesce(nullif(relation, 0)::regclass::text, 'a range type'), culprit),
-      'Every node runs it, so it must depend on its arguments alone, and qualify its names. Or have a trigger fill a plain column.');
+      format('%s of %s that runs %s', purpose, coalesce(nullif(relation, 0)::regclass::text, 'a range type'), culprit),
+      'Every node runs it, so it must depend on its arguments alone, and qualify its names. ALTER FUNCTION ... SET fixes a setting for it. Or have a trigger fill a plain column.');
   END IF;
 END $$;
 
@@ -90,7 +99,7 @@ END $$;
 CREATE FUNCTION lockstep.check_new_uses(objects oid[], role name) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
   -- An index that was built concurrently has been committed already.
-  PERFORM lockstep.require_immutable(ARRAY[used], relation, is_generated, role) FROM lockstep.evaluated
+  PERFORM lockstep.require_immutable(ARRAY[used], relation, purpose, role) FROM lockstep.evaluated
     WHERE user_of = ANY (objects || ARRAY(SELECT indexrelid FROM pg_index WHERE indrelid = ANY (objects)))
       AND (relation <> ALL (objects) OR lockstep.written(writer, NULL));
 END $$;
@@ -98,8 +107,8 @@ END $$;
 -- Requires it of these functions, operators, casts and domains, if followers run them already.
 CREATE FUNCTION lockstep.check_new_code(objects oid[], role name) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-  PERFORM lockstep.require_immutable(objects, relation, is_generated, role)
-     FROM (SELECT min(relation) relation, is_generated, used FROM lockstep.evaluated GROUP BY 2, 3 OFFSET 0) uses
+  PERFORM lockstep.require_immutable(objects, relation, purpose, role)
+     FROM (SELECT min(relation) relation, purpose, used FROM lockstep.evaluated GROUP BY 2, 3 OFFSET 0) uses
     WHERE (SELECT bool_or(object = ANY (objects)) FROM lockstep.reach(ARRAY[used], lockstep.follower_path(relation)));
 END $$;
 
@@ -155,6 +164,16 @@ BEGIN
                   AND lockstep.written(a.xmin, NULL) AND NOT (SELECT rolsuper FROM pg_authid WHERE rolname = role)
                OR 'pg_node_tree'::regtype IN (typbasetype, CASE relkind WHEN 'c' THEN t.oid END))) THEN
     CALL lockstep.refuse('a column of an internal type, such as regclass, whose text another node cannot always read', 'Store it as text, and cast it where it is used.');
+  END IF;
+  IF source ~* '\mstored\M' THEN
+    -- PostgreSQL calls these casts immutable. A value that is set for a whole database or role shows here.
+    IF EXISTS (SELECT FROM pg_attrdef d JOIN pg_attribute ON (attrelid, attnum) = (adrelid, adnum)
+                WHERE adrelid = ANY (objects) AND attgenerated = 's' AND lockstep.written(d.xmin, NULL) AND adbin::text ~ '\{COERCEVIAIO '
+                  AND (current_setting('bytea_output') <> 'hex' AND adbin::text ~ 'type 17 '
+                       OR current_setting('extra_float_digits')::int < 1 AND adbin::text ~ 'type 70[01] ')) THEN
+      CALL lockstep.refuse('a generated column that prints a value under this session''s bytea_output or extra_float_digits',
+                           'Reset them for all sessions, or have a trigger fill a plain column.');
+    END IF;
   END IF;
   IF source ~* '\mhash\M' THEN
     IF EXISTS (SELECT FROM pg_partitioned_table p WHERE partrelid = ANY (objects) AND partstrat = 'h' AND lockstep.written(p.xmin, NULL) AND (

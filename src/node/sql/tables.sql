@@ -7,7 +7,7 @@ DO $$ BEGIN
             THEN ' WITH (publish_generated_columns = stored)' ELSE '' END;
 END $$;
 
-CREATE SCHEMA lockstep;
+CREATE SCHEMA IF NOT EXISTS lockstep;
 
 CREATE TABLE lockstep.installation (
   version int PRIMARY KEY,
