@@ -1,6 +1,6 @@
 # Lockstep alone in an empty image, with the pg_dump that matches the nodes. The Rust image's C library
 # must be no newer than the PostgreSQL image's.
-ARG RUST_IMAGE=rust:1.95-bookworm
+ARG RUST_IMAGE=rust:1.100-bookworm
 ARG POSTGRES_IMAGE=postgres:17-bookworm
 
 FROM ${RUST_IMAGE} AS build

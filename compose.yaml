@@ -17,7 +17,7 @@ x-proxy: &proxy
   build:
     context: .
     args:
-      RUST_IMAGE: ${RUST_IMAGE:-rust:1.95-bookworm}
+      RUST_IMAGE: ${RUST_IMAGE:-rust:1.100-bookworm}
       POSTGRES_IMAGE: ${POSTGRES_IMAGE:-postgres:17-bookworm}
   environment:
     POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:-secret}

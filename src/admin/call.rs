@@ -76,7 +76,7 @@ impl Call {
     }
 
     fn operation(&self) -> Value {
-        let in_path = self.path.split('/').filter_map(|part| part.strip_prefix('{')?.strip_suffix('}'));
+        let in_path = self.path.split('/').filter_map(|part| part.strip_circumfix('{', '}'));
         let in_path =
             in_path.map(|name| json!({ "name": name, "in": "path", "required": true, "schema": { "type": "string" } }));
         let in_query = fields(&self.query).map(|(name, schema)| {

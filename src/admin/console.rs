@@ -21,7 +21,7 @@ pub struct Commands {
 }
 
 fn parameter(word: &str) -> Option<&str> {
-    word.strip_prefix('{')?.strip_suffix('}')
+    word.strip_circumfix('{', '}')
 }
 
 fn has_type(schema: &Value, name: &str) -> bool {

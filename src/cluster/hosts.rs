@@ -198,8 +198,8 @@ impl Hosts {
         }
         let all = self.all.load();
         let followers = all.iter().filter(|host| !Arc::ptr_eq(host, lead) && host.serves(lead));
-        let hosts: SmallVec<[_; 8]> = std::iter::once(lead).chain(followers).collect();
-        let candidates: SmallVec<[_; 8]> = hosts
+        let hosts: SmallVec<_, 8> = std::iter::once(lead).chain(followers).collect();
+        let candidates: SmallVec<_, 8> = hosts
             .iter()
             .map(|host| Candidate { weight: host.weight.load(Ordering::Relaxed), load: host.load() })
             .collect();

@@ -219,8 +219,9 @@ impl Lead {
     /// Counts a transaction in, unless the lead or the whole cluster is paused.
     pub fn try_admit(self: &Arc<Self>) -> Option<Admission> {
         self.open_transactions.fetch_add(1, Ordering::SeqCst);
-        Some(Admission(self.clone()))
-            .filter(|_| !self.paused.load(Ordering::SeqCst) && !self.hosts.is_paused.load(Ordering::SeqCst))
+        // If it is refused, dropping it takes the count back.
+        let admission = Admission(self.clone());
+        (!self.paused.load(Ordering::SeqCst) && !self.hosts.is_paused.load(Ordering::SeqCst)).then_some(admission)
     }
 
     pub async fn admit(self: &Arc<Self>) -> Admission {

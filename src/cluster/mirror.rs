@@ -82,7 +82,7 @@ pub struct Mirrors {
 impl Message {
     pub fn put(&self, socket: &mut Socket) {
         wire::frame(&mut socket.output, VERSION, |out| {
-            out.put_slice(&postcard::to_stdvec(self).expect("records and names always encode"))
+            out.put_slice(&postcard::to_vec(self).expect("records and names always encode"))
         });
     }
 

@@ -50,9 +50,9 @@ impl Lease {
         match answer.get("result").map(trusted_time) {
             Some(0) => self.give_up(),
             Some(time) if self.is_held() => {
-                _ = self.ends.fetch_update(Ordering::SeqCst, Ordering::SeqCst, |ends| {
-                    (ends > 0).then_some(ends.max(sent + time))
-                })
+                _ = self
+                    .ends
+                    .try_update(Ordering::SeqCst, Ordering::SeqCst, |ends| (ends > 0).then_some(ends.max(sent + time)))
             }
             _ => {}
         }

@@ -77,8 +77,7 @@ pub(super) mod tests {
         fn advance<'a>(&'a self, key: &'a Key, step: i64) -> BoxFuture<'a, Result<i64, Error>> {
             Box::pin(async move {
                 self.calls.fetch_add(1, Ordering::SeqCst);
-                let before =
-                    self.value.fetch_update(Ordering::SeqCst, Ordering::SeqCst, |value| value.checked_add(step));
+                let before = self.value.try_update(Ordering::SeqCst, Ordering::SeqCst, |value| value.checked_add(step));
                 tokio::task::yield_now().await;
                 before.map(|before| before + step).map_err(|_| Error::Overflow(key.clone()))
             })
@@ -100,7 +99,7 @@ pub(super) mod tests {
         store.value.store(99, Ordering::SeqCst);
         for _ in 0..3 {
             let refusal = distributor(&store, &folder).next_segment(Step(1000)).await;
-            assert!(matches!(refusal, Err(Error::Rollback { found: 99, mark: 100, .. })));
+            std::assert_matches!(refusal, Err(Error::Rollback { found: 99, mark: 100, .. }));
         }
         store.value.store(7, Ordering::SeqCst);
         assert_eq!(distributor(&store, &folder).repair().await, Ok(100));

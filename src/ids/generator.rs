@@ -171,6 +171,6 @@ mod tests {
         for id in i64::MAX - 3..=i64::MAX {
             assert_eq!(generator.next().await, Ok(id));
         }
-        assert!(matches!(generator.next().await, Err(Error::Overflow(_))));
+        std::assert_matches!(generator.next().await, Err(Error::Overflow(_)));
     }
 }

@@ -63,7 +63,7 @@ impl Value {
 
 impl Table {
     pub fn encode(&self) -> Bytes {
-        postcard::to_stdvec(self).expect("strings and numbers always encode").into()
+        postcard::to_vec(self).expect("strings and numbers always encode").into()
     }
 
     /// Reads the id alone, which comes first.

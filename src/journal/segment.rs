@@ -38,13 +38,13 @@ pub fn path(folder: &Path, first: Index) -> PathBuf {
 /// Writes the header into a file, and returns where the records start.
 pub fn start(file: &File, header: &Header) -> io::Result<u64> {
     block::write_preamble(file, MAGIC)?;
-    block::write(file, block::PREAMBLE_LENGTH, &postcard::to_stdvec(header).map_err(io::Error::other)?)
+    block::write(file, block::PREAMBLE_LENGTH, &postcard::to_vec(header).map_err(io::Error::other)?)
 }
 
 /// Writes a record, with the index up to which the journal is known to be flushed.
 pub fn append(file: &File, offset: u64, record: &Record, flushed: Index) -> io::Result<u64> {
-    let payload =
-        postcard::to_extend(&(flushed, record), Vec::with_capacity(record.size())).map_err(io::Error::other)?;
+    let mut payload = Vec::with_capacity(record.size());
+    postcard::to_extend(&(flushed, record), &mut payload).map_err(io::Error::other)?;
     block::write(file, offset, &payload)
 }
 

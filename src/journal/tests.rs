@@ -90,7 +90,7 @@ async fn damage_in_an_older_segment_stops_the_reader() {
     let journal = open(folder.path());
     (0..300).for_each(|_| drop(append(&journal, 1, 1000)));
     flip(&segment::path(folder.path(), 1), 5000);
-    assert!(matches!(read_all(&open(folder.path())).await, Err(Error::Damaged { .. })));
+    std::assert_matches!(read_all(&open(folder.path())).await, Err(Error::Damaged { .. }));
 }
 
 #[test]

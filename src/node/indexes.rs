@@ -16,8 +16,7 @@ const ENFORCED: &str =
 /// none like it under any name. Otherwise the violation stands, and is given back.
 pub async fn release_if_being_dropped(follower: &Node, lead: &Node, database: &str, violation: Error) -> Result<()> {
     let Error::Server(report) = &violation else { return Err(violation) };
-    let [schema, index] =
-        [b's', b'n'].map(|field| String::from_utf8_lossy(report.field(field).unwrap_or_default()).into_owned());
+    let [schema, index] = [report.text(b's'), report.text(b'n')];
     let kept = lead.connect(database).await?.column(&format!("SELECT shape FROM ({ENFORCED}) e"), &[&schema]).await?;
     let release = format!(
         "UPDATE pg_index i SET indisvalid = false, indisready = false FROM ({ENFORCED}) e

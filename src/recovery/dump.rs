@@ -31,7 +31,7 @@ async fn program(site: &Site, version: u32) -> Result<PathBuf> {
     let mut found = Vec::new();
     for folder in site.config.recovery.programs.iter().cloned().chain(beside).chain(debian).chain(path) {
         let Ok(output) = Command::new(folder.join("pg_dump")).arg("--version").output().await else { continue };
-        let text = String::from_utf8_lossy(&output.stdout).into_owned();
+        let text = String::from_utf8_lossy_owned(output.stdout);
         match text.split(|letter: char| !letter.is_ascii_digit()).find_map(|digits| digits.parse::<u32>().ok()) {
             Some(own) if own == version => return Ok(folder.join("pg_dump")),
             own => found.extend(own.filter(|&own| own > version).map(|own| (own, folder.join("pg_dump")))),
@@ -120,8 +120,7 @@ pub async fn run(job: &Job, database: &str, connection: &mut Connection, stateme
     loop {
         let Err(error) = connection.script(statement).await else { return Ok(()) };
         let node::Error::Server(report) = &error else { return Err(error.into()) };
-        let [schema, table] =
-            [b's', b't'].map(|field| String::from_utf8_lossy(report.field(field).unwrap_or_default()).into_owned());
+        let [schema, table] = [report.text(b's'), report.text(b't')];
         let is_violation = report.field(b'C').is_some_and(|code| code.starts_with(code::INTEGRITY_CLASS.as_bytes()));
         if !is_violation || table.is_empty() || emptied.contains(&(schema.clone(), table.clone())) {
             return Err(error.into());

@@ -46,7 +46,7 @@ impl Session<'_> {
         let (old, pid) = (self.link.lead.clone(), self.link.pid());
         (self.link.backend, self.link.seat, self.admission, self.abandoned_pid) = (None, None, None, pid);
         let (farewell, trouble) = match loss {
-            Loss::Ended(report) => (Some(report).filter(|_| !old.is_lost()), None),
+            Loss::Ended(report) => ((!old.is_lost()).then_some(report), None),
             Loss::Refused(report) => return Err(report.into()),
             Loss::Unsettled(reason) => (None, Some(reason)),
             Loss::Silent | Loss::Unsuitable => (None, None),

@@ -97,6 +97,11 @@ impl Report {
         self.fields().find(|field| field.0 == kind).map(|field| field.1)
     }
 
+    /// A field as text, which is empty if the report lacks it.
+    pub fn text(&self, kind: u8) -> String {
+        String::from_utf8_lossy(self.field(kind).unwrap_or_default()).into_owned()
+    }
+
     /// The same report with one field set.
     pub fn with(&self, kind: u8, value: impl AsRef<[u8]>) -> Report {
         let new = (kind, value.as_ref());
@@ -134,8 +139,7 @@ impl Report {
 /// Shows the message and the code. The detail and the context stay out: they can quote rows.
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let text = |kind| String::from_utf8_lossy(self.field(kind).unwrap_or_default());
-        write!(f, "{} ({})", text(b'M'), text(b'C'))
+        write!(f, "{} ({})", self.text(b'M'), self.text(b'C'))
     }
 }
 

@@ -224,11 +224,11 @@ fn one_member_of_etcd_can_be_lost_and_without_etcd_nothing_is_served() {
     let mut pair = Pair::start(Cluster::unstarted(CALM, ""), 3, "lease = '8s'", false);
     let mut session = pair.cluster.connect();
     session.run(TABLE);
-    for number in 0..3 {
-        pair.etcd[number].kill();
+    for member in &mut pair.etcd {
+        member.kill();
         session.each(&[SEGMENT, INSERT]);
-        pair.etcd[number].start();
-        until("the member is back", || pair.etcd[number].control(&["endpoint", "health"]).is_ok());
+        member.start();
+        until("the member is back", || member.control(&["endpoint", "health"]).is_ok());
     }
     pair.etcd[..2].iter_mut().for_each(Member::kill);
     until("the session ends", || session.attempt("SELECT 1").is_err());

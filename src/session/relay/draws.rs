@@ -55,7 +55,7 @@ pub struct Alone {
     length: usize,
     /// The unnamed statement that it leaves, if it changes that.
     unnamed: Option<Option<Arc<Prepared>>>,
-    tags: SmallVec<[u8; 5]>,
+    tags: SmallVec<u8, 5>,
 }
 
 impl Draws {

@@ -37,7 +37,7 @@ impl Webhook {
         let (batches, refusals) = (Arc::<Mutex<Vec<String>>>::default(), Arc::<AtomicU32>::default());
         let (taken, left) = (batches.clone(), refusals.clone());
         let receive = async move |headers: HeaderMap, batch: String| {
-            let is_refused = left.fetch_update(Ordering::SeqCst, Ordering::SeqCst, |left| left.checked_sub(1)).is_ok();
+            let is_refused = left.try_update(Ordering::SeqCst, Ordering::SeqCst, |left| left.checked_sub(1)).is_ok();
             if is_refused || headers["authorization"] != "Bearer sesame" {
                 return StatusCode::SERVICE_UNAVAILABLE;
             }
