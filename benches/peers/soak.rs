@@ -1,10 +1,12 @@
 //! Half an hour of mixed load, DDL, IDs, a consumer and faults, in which nothing may keep growing.
 
+use std::fs::File;
+use std::io::{BufRead, BufReader};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use crate::harness::{Cluster, Session};
+use crate::harness::{Cluster, Session, events};
 use crate::pgbench;
 
 const PERIODS: u32 = 6;
@@ -129,7 +131,10 @@ pub fn soak() {
 
     cluster.connect().each(&["INSERT INTO log DEFAULT VALUES", "DROP TABLE IF EXISTS churn"]);
     cluster.await_consumer("all", "manager");
-    cluster.assert_rebuilt("log", &cluster.events_in("all.jsonl"), true);
+    // The other tables' events are millions, which would not fit in memory.
+    let file = BufReader::new(File::open(cluster.sandbox.path().join("all.jsonl")).unwrap());
+    let own = file.lines().map(Result::unwrap).filter(|line| line.contains(r#""table":"log""#));
+    cluster.assert_rebuilt("log", &own.flat_map(|line| events(&line)).collect::<Vec<_>>(), true);
     cluster.assert_identical(&cluster.nodes.iter().collect::<Vec<_>>());
     println!("\n{faults} faults, {} commits, and the nodes are identical.", cluster.metric("lockstep_commits_total"));
     for (at, (name, noise)) in GAUGES.into_iter().enumerate() {
