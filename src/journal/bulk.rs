@@ -134,7 +134,10 @@ impl Spool {
         if self.file.is_some() && !self.block.is_empty() {
             self.spill()?;
         }
-        let Some((file, spooled)) = self.file else { return Ok((Body::Inline(self.block.freeze()), None)) };
+        // A copy has no spare capacity, which the record's size would not show.
+        let Some((file, spooled)) = self.file else {
+            return Ok((Body::Inline(Bytes::copy_from_slice(&self.block)), None));
+        };
         spooled.persist(path(&self.folder, index))?;
         Ok((Body::Bulk(self.offset), Some(file)))
     }

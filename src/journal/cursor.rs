@@ -44,14 +44,13 @@ impl Cursor {
         loop {
             let (first, last) = {
                 let state = self.journal.state.lock();
-                let oldest = state.last + 1 - state.recent.len() as Index;
-                if let Some(skipped) = self.next.checked_sub(oldest) {
+                if let Some(unread) = state.recent.newest(state.last + 1 - self.next) {
                     let mut size = 0;
                     let fits = |record: &&Arc<Record>| {
                         size += record.size();
                         size - record.size() < READ_SIZE_MAX
                     };
-                    let records: Vec<_> = state.recent.range(skipped as usize..).take_while(fits).cloned().collect();
+                    let records: Vec<_> = unread.take_while(fits).cloned().collect();
                     self.next += records.len() as Index;
                     self.reader = None;
                     return Ok(records);

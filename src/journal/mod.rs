@@ -10,24 +10,27 @@ pub mod change;
 mod copy;
 mod cursor;
 mod lineage;
+mod recent;
 pub mod record;
 mod segment;
 mod tail;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::fs::{self, File, OpenOptions};
 use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
 
 pub use bulk::{Changes, Mark, Spool};
 pub use cursor::Cursor;
 pub use lineage::Lineage;
 use parking_lot::{Condvar, Mutex};
+use recent::Recent;
 use record::{Body, Heads, Record};
 pub use tail::{Place, Tail, heads_after, id, locate, safe, start};
 use tokio::sync::{Notify, watch};
@@ -40,8 +43,6 @@ pub const FOLDER: &str = "journal";
 const SEGMENT_LENGTH_MAX: u64 = 16 * 1024 * 1024;
 /// The size limit is at least this many segments, so that trimming one loses little history.
 const SEGMENTS_MIN: u64 = 8;
-/// The newest records are kept in memory up to this size, for the nodes that keep up.
-const RECENT_SIZE_MAX: usize = 8 * 1024 * 1024;
 /// One read of records gives about this much at most.
 const READ_SIZE_MAX: usize = 4 * 1024 * 1024;
 const SPARE: &str = "spare";
@@ -91,8 +92,7 @@ struct State {
     segments: BTreeMap<Index, u64>,
     spare: Option<File>,
     unflushed_bulk: Vec<Arc<File>>,
-    recent: VecDeque<Arc<Record>>,
-    recent_size: usize,
+    recent: Recent,
     closed: bool,
 }
 
@@ -142,8 +142,7 @@ impl Journal {
             segments,
             spare: None,
             unflushed_bulk: Vec::new(),
-            recent: VecDeque::new(),
-            recent_size: 0,
+            recent: Recent::default(),
             closed: false,
         };
         Ok(Journal {
@@ -187,7 +186,7 @@ impl Journal {
 
     pub async fn await_flushed(&self, index: Index) {
         while self.flushed() < index {
-            tokio::time::sleep(std::time::Duration::from_millis(1)).await;
+            tokio::time::sleep(Duration::from_millis(1)).await;
         }
     }
 
@@ -237,11 +236,7 @@ impl Journal {
         state.unflushed_bulk.extend(bulk);
         record.advance(&mut state.heads);
         let record = Arc::new(record);
-        state.recent_size += record.size();
-        state.recent.push_back(record.clone());
-        while state.recent_size > RECENT_SIZE_MAX {
-            state.recent_size -= state.recent.pop_front().map_or(0, |oldest| oldest.size());
-        }
+        state.recent.push(record.clone(), Instant::now());
         Ok(record)
     }
 

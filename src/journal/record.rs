@@ -10,6 +10,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::position::{Index, Position};
 
+/// Roughly the memory of a name, or of a text's place in a list.
+const ITEM_SIZE: usize = 64;
+
 /// The last position of each database.
 pub type Heads = BTreeMap<String, Position>;
 
@@ -131,6 +134,17 @@ pub struct Sequence {
 }
 
 impl Operation {
+    fn size(&self) -> usize {
+        let steps = self
+            .steps
+            .iter()
+            .map(|(Step::Superuser(sql) | Step::Statement(sql) | Step::Optional(sql) | Step::Amendment(sql))| sql);
+        let names = self.entries.iter().flat_map(|entry| [&entry.kind, &entry.name]);
+        let settings = self.settings.iter().flat_map(|(name, value)| [name, value]);
+        let texts = steps.chain(names).chain(settings).chain([&self.definition]);
+        size_of::<Operation>() + texts.map(|text| ITEM_SIZE + text.len()).sum::<usize>()
+    }
+
     /// One of its entries, as the name log and change events show it.
     pub fn show(&self, NameEntry { operation, kind, name, old_name }: &NameEntry) -> serde_json::Value {
         let Operation { definition, role, .. } = self;
@@ -159,9 +173,8 @@ impl Record {
     /// Roughly the memory that it takes.
     pub fn size(&self) -> usize {
         let body = if let Body::Inline(bytes) = &self.body { bytes.len() } else { 0 };
-        let operations: usize =
-            self.operations.iter().map(|operation| size_of::<Operation>() + 2 * operation.definition.len()).sum();
-        size_of::<Record>() + body + operations + 64 * self.sequences.len()
+        let operations: usize = self.operations.iter().map(Operation::size).sum();
+        size_of::<Record>() + body + operations + ITEM_SIZE * self.sequences.len()
     }
 
     /// Whether it may change who can log in, or what a new session starts with.
