@@ -5,7 +5,8 @@ use std::num::NonZeroU16;
 use axum::Json;
 use axum::extract::{Path, State};
 use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use serde::de::Error as _;
+use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Value, json};
 
 use super::{Answer, Call, Content, Options, Shared, to_the_end};
@@ -37,7 +38,12 @@ struct Activation {
 #[derive(Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct Weight {
+    #[serde(deserialize_with = "weight")]
     weight: u16,
+}
+
+fn weight<'de, D: Deserializer<'de>>(text: D) -> Result<u16, D::Error> {
+    u16::deserialize(text).map_err(|_| D::Error::custom(format_args!("give a whole number from 0 to {}", u16::MAX)))
 }
 
 #[derive(Deserialize, JsonSchema)]

@@ -120,6 +120,10 @@ impl Proxy {
         for NodeStatus { name, state, reason, .. } in cluster.nodes() {
             let fix = match state {
                 cluster::State::Active | cluster::State::Lagging => continue,
+                cluster::State::Syncing if reason.is_some() => {
+                    "It is being mended: see \"lockstep syncs\". If it fails for this reason again, remove the cause."
+                        .into()
+                }
                 cluster::State::Syncing => "Wait for it. \"lockstep syncs\" shows how far it has come.".into(),
                 cluster::State::Inactive => format!("Run \"lockstep activate {name}\"."),
                 cluster::State::Failed => {

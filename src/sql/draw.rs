@@ -19,6 +19,7 @@ pub struct Draw {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Argument {
     Literal(Bytes),
+    Null,
     /// From 0.
     Parameter(usize),
 }
@@ -60,6 +61,7 @@ fn argument(tokens: &[Token]) -> Option<Argument> {
     };
     let is_number = |token: &Token| token.text[0].is_ascii_digit();
     let text = match tokens {
+        [one] if one.is("null") => return Some(Argument::Null),
         [one] if one.kind == Kind::Parameter => {
             return Some(Argument::Parameter(
                 str::from_utf8(&one.text[1..]).ok()?.parse::<usize>().ok()?.checked_sub(1)?,

@@ -51,6 +51,8 @@ fn ids_come_in_every_protocol_and_state_as_from_a_function() {
         assert!(replies.contains("C22023") && !replies.contains("CREATE"), "{replies}");
         let error = session.attempt("SELECT lockstep.next_id('shop', 'order') + 1").unwrap_err();
         assert_contains(error.as_db_error().unwrap().hint().unwrap(), "by itself");
+        let error = session.attempt("SELECT lockstep.next_id('shop', NULL)").unwrap_err();
+        assert_contains(error.as_db_error().unwrap().message(), "is NULL");
         cluster.assert_in_lockstep();
     }
 }

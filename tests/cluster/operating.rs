@@ -88,6 +88,7 @@ fn the_console_toggles_nodes_for_superusers_even_while_none_leads() {
     ] {
         assert_eq!(console.fails(command), state, "{command}");
     }
+    assert_contains(console.attempt("WEIGHT c -1").unwrap_err().as_db_error().unwrap().message(), "from 0 to 65535");
     assert_eq!(code(&console.0.query("SHOW NODES", &[]).unwrap_err()), "0A000");
     application.run("ALTER ROLE bob NOSUPERUSER");
     assert!(console.attempt("SHOW NODES").is_err());

@@ -72,6 +72,7 @@ impl Call {
         let invalid = |what: &str| Error::Invalid(format!("an argument of a draw {what}"));
         let value = |at: usize| match &draw.arguments[at] {
             Argument::Literal(text) => Ok((&text[..], false)),
+            Argument::Null => Err(invalid("is NULL")),
             Argument::Parameter(number) => {
                 bind.and_then(|bind| bind.parameter(*number)).ok_or_else(|| invalid("is NULL"))
             }
