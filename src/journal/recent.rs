@@ -1,7 +1,7 @@
 //! The journal's newest records, in memory for the readers that keep up.
 //!
-//! They are bounded by age as well as by size. Records that stayed for hours under a light load
-//! would each keep a page of the allocator alive, among those that a repair or a snapshot has freed.
+//! They are bounded by age as well as by size. Under a light load they would otherwise pile up for
+//! hours, scattered over memory that repairs and snapshots have freed.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
