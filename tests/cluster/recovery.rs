@@ -278,6 +278,19 @@ fn a_repair_that_is_cut_short_leaves_the_node_out_and_can_be_run_again() {
 }
 
 #[test]
+fn while_a_failed_node_is_mended_its_problem_names_the_cause() {
+    let cluster = start(&format!("{HEALING}\n[recovery]\nrows_per_second = 1"));
+    cluster.sql("CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t SELECT generate_series(1, 100000)");
+    cluster.node("c").sql("DELETE FROM t WHERE id = 1");
+    cluster.sql("DELETE FROM t WHERE id = 1");
+    let reason = cluster.await_state("c", "syncing");
+    assert_contains(&reason, r#""public"."t" has 0 of 1 rows"#);
+    let problem = &cluster.admin("GET", "/v1/problems")[0];
+    assert_eq!(problem["what"], format!("node c is syncing: {reason}"));
+    assert_contains(problem["fix"].as_str().unwrap(), "remove the cause");
+}
+
+#[test]
 fn ranges_of_an_integer_key_miss_no_row_not_even_one_that_its_index_lacks() {
     let cluster = Cluster::start();
     cluster.sql(
