@@ -312,7 +312,7 @@ impl Session<'_> {
     pub fn hand_back(&mut self) {
         self.end_excursion();
         self.relay.memory.resolve(&self.link.database.last_known());
-        let is_quiet = !self.relay.is_busy() && !self.link.lead.is_lost();
+        let is_quiet = !self.relay.is_busy() && !self.relay.is_mid_request() && !self.link.lead.is_lost();
         let is_clean =
             !self.relay.in_transaction() && !self.link.profile.is_private && self.relay.memory.resets_fully();
         match self.detach() {

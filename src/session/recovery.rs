@@ -189,7 +189,7 @@ impl Session<'_> {
     /// An idle session takes a new backend only when its client needs one, which spares the new
     /// lead a rush. One that is known to be beyond saving ends at once.
     async fn resume_idle(&mut self) -> Result<(), Refused> {
-        while self.relay.memory.obstacle(&Known::default(), None).is_none() {
+        while !self.relay.is_mid_request() && self.relay.memory.obstacle(&Known::default(), None).is_none() {
             self.client.flush().await.map_err(|_| Refused(None))?;
             if self.client.input.is_empty() {
                 self.client.fill().await.map_err(|_| Refused(None))?;

@@ -191,6 +191,43 @@ fn copy_works_in_both_protocols_with_syncs_and_errors_inside_it() {
     ]);
 }
 
+/// Has a COPY fail while a long frame of its data is under way, and sends the frame's end after `meanwhile`.
+fn fail_a_copy_mid_frame(cluster: &Cluster, meanwhile: impl FnOnce()) {
+    // The first row is slow, so that the long frame has begun before the second row fails.
+    cluster.sql("CREATE TABLE t (id int PRIMARY KEY, slow text DEFAULT pg_sleep(0.2))");
+    let (mut raw, end) = (Raw::log_in(cluster.port), [frame(b'X', &[]), query("INSERT INTO t VALUES (1)")].concat());
+    let long = frame(b'd', &[&[b'x'; 100_000], &end]);
+    raw.send(&[query("COPY t (id) FROM STDIN")]);
+    raw.read_until(b'G', 1);
+    let replies = raw.exchange(&[frame(b'd', &[b"3\nno number\n"]), long[..long.len() - end.len()].into()]);
+    assert_contains(&replies[0], "C22P02");
+    meanwhile();
+    let mut replies = raw.exchange(&[end, frame(b'c', &[]), query("INSERT INTO t VALUES (2)")]);
+    // A new lead's parameters are reported.
+    replies.retain(|reply| !reply.starts_with("S "));
+    assert_eq!(replies, ["C INSERT 0 1", "Z I"]);
+    assert_eq!(cluster.on_every_node("SELECT id FROM t"), "2");
+}
+
+#[test]
+fn a_copy_that_fails_mid_frame_leaves_its_backend_fit_for_the_next_client() {
+    for cluster in Cluster::in_each_pool_mode() {
+        fail_a_copy_mid_frame(&cluster, || {
+            assert_eq!(Raw::log_in(cluster.port).exchange(&[query("DELETE FROM t")]), ["C DELETE 0", "Z I"]);
+        });
+    }
+}
+
+#[test]
+fn the_rest_of_a_failed_copys_frame_is_not_taken_for_messages_after_the_lead_changes() {
+    for cluster in Cluster::in_each_pool_mode() {
+        fail_a_copy_mid_frame(&cluster, || {
+            cluster.admin("POST", "/v1/nodes/b/promote");
+            cluster.settle();
+        });
+    }
+}
+
 #[test]
 fn a_client_that_leaves_in_the_middle_of_a_copy_leaves_no_backend_behind() {
     let cluster = Cluster::start();

@@ -8,7 +8,7 @@
 
 use bytes::BytesMut;
 
-use super::{Awaited, Block, Flow, Own, Pipes, Relay, Sent, Settlement, Step, Work};
+use super::{Awaited, Block, Flow, Own, Passage, Pipes, Relay, Sent, Settlement, Step, Work};
 use crate::sql::statement::Kind;
 use crate::wire;
 use crate::wire::backend::{self, Report};
@@ -109,7 +109,7 @@ impl Relay {
         let (was_closed, was_skipping) = (self.round_is_closed(), self.flow == Flow::Skipping);
         let block = if self.predicted == Block::None { Block::None } else { Block::Failed };
         self.reset(block);
-        self.request_rest.1 = false;
+        self.request_rest.1 = Passage::Dropped;
         if !was_skipping {
             error.put(to_client);
         }

@@ -184,6 +184,17 @@ enum Flow {
     },
 }
 
+/// How the pieces of a client's long frame go to the lead.
+#[derive(Clone, Copy, Default)]
+enum Passage {
+    #[default]
+    Dropped,
+    Unchanged,
+    /// Each as a CopyData of its own, while the COPY lasts. It can fail and end its transaction at any
+    /// moment, and the backend's next user must not find half a frame there.
+    Reframed,
+}
+
 #[derive(Clone, Copy, Default, PartialEq)]
 enum Block {
     #[default]
@@ -228,8 +239,8 @@ pub struct Relay {
     commits_awaited: usize,
     /// How many of the last awaited replies are to a Query or a FunctionCall.
     simple_length: usize,
-    /// What is left of a client's frame that passes in pieces, and whether it goes to the lead.
-    request_rest: (usize, bool),
+    /// What is left of a client's frame that passes in pieces, and how it goes to the lead.
+    request_rest: (usize, Passage),
     reply_rest: usize,
     /// The lengths of the frames that are being waited for, from the client and from the lead.
     needs: (usize, usize),
@@ -333,7 +344,12 @@ impl Relay {
 
     /// Whether the lead owes a reply that it can give without more from the client.
     pub fn is_busy(&self) -> bool {
-        !self.awaited.is_empty() && self.flow != Flow::Copying && self.request_rest.0 == 0
+        !self.awaited.is_empty() && self.flow != Flow::Copying && !self.is_mid_request()
+    }
+
+    /// Whether the client's next bytes are the rest of a frame.
+    pub fn is_mid_request(&self) -> bool {
+        self.request_rest.0 > 0
     }
 
     /// Whether what is in the client's buffer may be written.

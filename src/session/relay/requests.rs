@@ -9,13 +9,13 @@ use super::prepared::Prepared;
 use super::script::{self, Script};
 use super::supply;
 use super::ticket::failing_statement;
-use super::{Awaited, BUFFER_LENGTH, Block, Ending, Flow, Own, Pipes, Relay, Sent, Step, Work};
+use super::{Awaited, BUFFER_LENGTH, Block, Ending, Flow, Own, Passage, Pipes, Relay, Sent, Step, Work};
 use crate::sql;
 use crate::sql::effects::Flags;
 use crate::sql::lexer::{self, Split};
 use crate::sql::statement::{self, DatabaseCommand, Failure, Kind, Refusal, Statement};
 use crate::wire::backend::{self, code};
-use crate::wire::{Fields, HEADER_LENGTH, Header, Malformed, frontend};
+use crate::wire::{self, Fields, HEADER_LENGTH, Header, Malformed, frontend};
 
 /// A pipeline waits for its replies once this many are owed.
 const AWAITED_MAX: usize = 4096;
@@ -42,9 +42,9 @@ impl Relay {
             if pipes.to_lead.len() >= BUFFER_LENGTH || pipes.from_client.is_empty() {
                 return Ok(None);
             }
-            if let (rest @ 1.., forwarded) = self.request_rest {
+            if let (rest @ 1.., passage) = self.request_rest {
                 let count = rest.min(pipes.from_client.len());
-                pipes.to_lead.put_slice(&pipes.from_client[..if forwarded { count } else { 0 }]);
+                self.pass_piece(passage, &pipes.from_client[..count], pipes.to_lead);
                 pipes.from_client.advance(count);
                 self.request_rest.0 -= count;
                 continue;
@@ -99,13 +99,26 @@ impl Relay {
             if self.transcript.is_replaying() && self.committing {
                 return Ok(Some(Step::Replayed { same: false }));
             }
-            pipes.to_lead.put_slice(if forwarded { frame } else { &[] });
+            let (passage, piece) = match (forwarded, tag) {
+                (false, _) => (Passage::Dropped, frame),
+                (true, b'd') => (Passage::Reframed, &frame[HEADER_LENGTH..]),
+                (true, _) => (Passage::Unchanged, frame),
+            };
+            self.pass_piece(passage, piece, pipes.to_lead);
             if self.in_transaction {
                 self.transcript.record_request(frame, wanted == length);
             }
             pipes.from_client.advance(wanted);
             self.vetted = self.vetted.saturating_sub(length);
-            (self.request_rest, self.needs.0) = ((length - wanted, forwarded), 0);
+            (self.request_rest, self.needs.0) = ((length - wanted, passage), 0);
+        }
+    }
+
+    fn pass_piece(&self, passage: Passage, piece: &[u8], to_lead: &mut BytesMut) {
+        match passage {
+            Passage::Unchanged => to_lead.put_slice(piece),
+            Passage::Reframed if self.flow == Flow::Copying => wire::frame(to_lead, b'd', |out| out.put_slice(piece)),
+            Passage::Reframed | Passage::Dropped => {}
         }
     }
 
