@@ -20,7 +20,12 @@ pub fn longest_wait(cluster: &Cluster, writers: usize, event: impl FnOnce() -> I
         let mut beat = || {
             sleep(Duration::from_millis(2));
             let began = Instant::now();
-            session.0.execute(&insert, &[]).unwrap();
+            // The row count of a commit can be lost with the lead.
+            if let Err(error) = session.0.execute(&insert, &[]) {
+                let has_committed =
+                    error.as_db_error().is_some_and(|error| error.message().contains("the commit succeeded"));
+                assert!(has_committed, "{error:?}");
+            }
             (began, Instant::now())
         };
         std::iter::from_fn(|| (!is_done.load(Ordering::Relaxed)).then(&mut beat)).collect::<Vec<_>>()
