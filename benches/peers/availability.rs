@@ -13,7 +13,8 @@ const ROUNDS: usize = 7;
 /// Has clients insert rows during `event`. Gives the longest time, in seconds, that one insert took
 /// after the instant which the event returns.
 pub fn longest_wait(cluster: &Cluster, writers: usize, event: impl FnOnce() -> Instant) -> f64 {
-    let is_done = AtomicBool::new(false);
+    let failovers = || cluster.metric("lockstep_failovers_total");
+    let (is_done, failovers_before) = (AtomicBool::new(false), failovers());
     let write = || {
         let mut session = cluster.connect();
         let insert = session.0.prepare("INSERT INTO beats VALUES (now())").unwrap();
@@ -24,7 +25,7 @@ pub fn longest_wait(cluster: &Cluster, writers: usize, event: impl FnOnce() -> I
             if let Err(error) = session.0.execute(&insert, &[]) {
                 let has_committed =
                     error.as_db_error().is_some_and(|error| error.message().contains("the commit succeeded"));
-                assert!(has_committed, "{error:?}");
+                assert!(has_committed && failovers() > failovers_before, "{error:?}");
             }
             (began, Instant::now())
         };
