@@ -3,6 +3,7 @@
 mod browser;
 mod consumer;
 mod disk;
+mod failure;
 mod link;
 mod node;
 mod pair;
@@ -130,6 +131,7 @@ impl Cluster {
     }
 
     pub fn of(programs: [&Path; 3], settings: &str, node_settings: &str) -> Cluster {
+        failure::watch();
         let sandbox = Sandbox::new(PASSWORD).unwrap();
         let nodes = ["a", "b", "c"]
             .iter()
@@ -414,27 +416,11 @@ impl Drop for Cluster {
     fn drop(&mut self) {
         self.proxy.process = None;
         if std::thread::panicking() {
-            let tail = |text: String| {
-                text.lines()
-                    .rev()
-                    .take(25)
-                    .collect::<Vec<_>>()
-                    .into_iter()
-                    .rev()
-                    .map(|line| format!("{line:.400}\n"))
-                    .collect::<String>()
-            };
-            eprintln!("--- proxy\n{}", tail(self.log()));
-            self.other_log
-                .iter()
-                .for_each(|log| eprintln!("--- other proxy\n{}", tail(fs::read_to_string(log).unwrap_or_default())));
-            self.nodes.iter().for_each(|node| {
-                eprintln!(
-                    "--- node {}\n{}",
-                    node.name(),
-                    tail(fs::read_to_string(node.server.log()).unwrap_or_default())
-                )
-            });
+            let others = self.other_log.iter().map(|log| ("other proxy".into(), log.clone()));
+            let nodes = self.nodes.iter().map(|node| (format!("node {}", node.name()), node.server.log()));
+            failure::show(
+                [("proxy".into(), self.config.with_file_name("proxy.log"))].into_iter().chain(others).chain(nodes),
+            );
         }
     }
 }
