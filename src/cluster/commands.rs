@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
+use tokio::time::Instant;
 
 use super::election::Request;
 use super::health;
@@ -88,13 +89,22 @@ impl Cluster {
             .ok_or_else(|| CommandError::NotFound(format!("there is no node \"{name}\": the nodes are {}", names())))
     }
 
+    /// Waits for a lead as long as a session would, unless no node is left that could take over.
     pub(super) async fn require_lead(&self) -> Result<Arc<super::Lead>> {
-        let lead = self.lead(self.timeouts().node).await;
-        lead.ok_or_else(|| {
-            CommandError::Conflict(
-                "no node leads at present: bring the last lead back, or promote another with force".into(),
-            )
-        })
+        let (began, timeouts) = (Instant::now(), self.timeouts());
+        let trouble = loop {
+            if let Some(lead) = self.lead(timeouts.node).await {
+                return Ok(lead);
+            }
+            if self.roster.current().nodes.iter().all(|member| matches!(member.state, State::Failed | State::Inactive))
+            {
+                break "no node leads at present: bring the last lead back, or promote another with force";
+            }
+            if began.elapsed() >= timeouts.failover {
+                break "no node has finished taking over yet: see \"lockstep status\"";
+            }
+        };
+        Err(CommandError::Conflict(trouble.into()))
     }
 
     /// Takes a node out until an admin activates it. A lead hands over first. Without `force`,
@@ -252,7 +262,10 @@ impl Cluster {
             format!("an admin forces node {name} to lead, which loses {loss}"),
         );
         self.request(name, true).await?;
-        self.require_lead().await.map(|_| Some(loss))
+        self.require_lead().await.map_err(|error| {
+            CommandError::Conflict(format!("node {name} was forced to lead, which loses {loss}, but {error}"))
+        })?;
+        Ok(Some(loss))
     }
 
     /// What the cluster has that a node lacks, in words.

@@ -78,6 +78,32 @@ fn forcing_a_stale_node_to_lead_is_explicit_and_says_what_is_lost() {
 }
 
 #[test]
+fn a_command_waits_for_a_takeover_that_outlasts_the_node_timeout() {
+    const SLOW_LIST: &str = "
+        CREATE FUNCTION dawdle() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM pg_sleep(2.5); RETURN NULL; END';
+        CREATE TRIGGER dawdle BEFORE INSERT ON lockstep.members EXECUTE FUNCTION dawdle();
+        ALTER TABLE lockstep.members ENABLE ALWAYS TRIGGER dawdle";
+    let cluster = Cluster::with("[recovery]\nautomatic = false\n[timeouts]\nnode = '2s'\nfailover = '60s'");
+    cluster.admin("POST", "/v1/nodes/c/deactivate");
+    for name in ["b", "c"] {
+        cluster
+            .node(name)
+            .sql(&format!("SET session_replication_role = replica; SET lockstep.applying = on; {SLOW_LIST}"));
+    }
+
+    cluster.node("a").kill();
+    until("the lead is missed", || !cluster.is_healthy());
+    cluster.admin("GET", "/v1/names?database=postgres");
+    assert_eq!(cluster.lead().name(), "b");
+
+    cluster.node("b").kill();
+    cluster.await_state("b", "failed");
+    assert_contains(&cluster.cli(&["deactivate", "a"]).unwrap_err(), "no node leads at present");
+    assert_contains(&cluster.cli(&["promote", "c", "--force"]).unwrap(), "That loses");
+    assert!(cluster.is_healthy());
+}
+
+#[test]
 fn a_follower_restored_from_a_backup_is_replayed_and_an_empty_one_stays_out() {
     let mut cluster = Cluster::start();
     cluster.sql("CREATE TABLE t AS SELECT 1 n");
