@@ -265,11 +265,12 @@ fn a_lead_that_restarts_with_nobody_to_replace_it_goes_on_in_a_new_epoch() {
     session.run(TABLE);
     cluster.cli(&["deactivate", "b"]).and(cluster.cli(&["deactivate", "c"])).unwrap();
     session.each(&["BEGIN", "INSERT INTO t VALUES (1, 1)"]);
+    let epoch = cluster.epoch();
     cluster.node("a").server.stop("fast").unwrap();
     until("it is unhealthy", || !cluster.is_healthy());
     cluster.node("a").start();
     session.run("COMMIT");
-    assert_eq!(cluster.status()[0]["epoch"], 2);
+    assert_eq!(cluster.epoch(), epoch + 1);
     cluster.cli(&["activate", "b"]).and(cluster.cli(&["activate", "c"])).unwrap();
     assert_eq!(cluster.on_every_node("SELECT n FROM t"), "1");
 }

@@ -65,7 +65,7 @@ fn forcing_a_stale_node_to_lead_is_explicit_and_says_what_is_lost() {
     cluster.node("b").kill();
     cluster.node("c").start();
     let refusal = cluster.cli(&["promote", "c"]).unwrap_err();
-    assert_contains(&refusal, "Forcing it loses the commits in \"postgres\" after 1-0/");
+    assert_contains(&refusal, &format!("Forcing it loses the commits in \"postgres\" after {}-0/", cluster.epoch()));
     assert_contains(&cluster.cli(&["promote", "c", "--force"]).unwrap(), "That loses the commits");
     assert_eq!(cluster.sql("INSERT INTO t VALUES (5); SELECT sum(n) FROM t"), "6");
 

@@ -8,6 +8,7 @@ mod link;
 mod node;
 mod pair;
 mod session;
+mod template;
 pub mod wire;
 
 use std::collections::BTreeSet;
@@ -28,6 +29,9 @@ use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, 
 use serde_json::Value;
 pub use session::{Session, code};
 
+const EXECUTABLE: &str = env!("CARGO_BIN_EXE_lockstep");
+const NAMES: [&str; 3] = ["a", "b", "c"];
+const DATA_DIR: &str = "lockstep-data";
 pub const PASSWORD: &str = "secret";
 /// Nothing that a test waits for takes this long, even on a busy machine.
 const PATIENCE: Duration = Duration::from_secs(90);
@@ -118,8 +122,22 @@ impl Cluster {
         ["session", "transaction"].into_iter().map(|mode| Cluster::with(&format!("pool_mode = '{mode}'\n{CALM}")))
     }
 
+    /// A serving cluster. A first start is slow, so it goes on from a copy of one that has had it.
     pub fn with(settings: &str) -> Cluster {
-        let mut cluster = Cluster::unstarted(settings, "");
+        let (sandbox, programs) = (Sandbox::new(PASSWORD).unwrap(), sandbox::programs().unwrap());
+        let copy = |from: &Path, to: &Path| {
+            NAMES.iter().chain([&DATA_DIR]).for_each(|name| template::copy(&from.join(name), &to.join(name)))
+        };
+        let founded = template::kept("cluster", &programs, Some(Path::new(EXECUTABLE)), |draft| {
+            let mut first = Cluster::unstarted(CALM, "");
+            first.serve();
+            assert!(first.stop_proxy(Signal::SIGTERM));
+            first.nodes.iter().for_each(|node| node.server.stop("fast").unwrap());
+            copy(first.sandbox.path(), draft);
+        });
+        copy(&founded, sandbox.path());
+        let nodes = NAMES.map(|name| Node::open(&sandbox, name, &programs, ""));
+        let mut cluster = Cluster::over(sandbox, nodes.into(), settings);
         cluster.serve();
         cluster
     }
@@ -131,15 +149,19 @@ impl Cluster {
     }
 
     pub fn of(programs: [&Path; 3], settings: &str, node_settings: &str) -> Cluster {
-        failure::watch();
         let sandbox = Sandbox::new(PASSWORD).unwrap();
-        let nodes = ["a", "b", "c"]
+        let nodes = NAMES
             .iter()
             .zip(programs)
             .map(|(name, programs)| Node::new(&sandbox, name, programs, node_settings))
             .collect();
+        Cluster::over(sandbox, nodes, settings)
+    }
+
+    fn over(sandbox: Sandbox, nodes: Vec<Node>, settings: &str) -> Cluster {
+        failure::watch();
         let cluster = Cluster {
-            executable: env!("CARGO_BIN_EXE_lockstep").into(),
+            executable: EXECUTABLE.into(),
             proxy: Proxy::new(sandbox.path()),
             nodes,
             sandbox,
@@ -172,7 +194,7 @@ impl Cluster {
     }
 
     pub fn data_dir(&self) -> PathBuf {
-        self.config.with_file_name("lockstep-data")
+        self.config.with_file_name(DATA_DIR)
     }
 
     pub fn command(&self, arguments: &[&str]) -> Command {
@@ -276,6 +298,10 @@ impl Cluster {
 
     pub fn status(&self) -> Vec<Value> {
         self.admin("GET", "/v1/nodes").as_array().unwrap().clone()
+    }
+
+    pub fn epoch(&self) -> u64 {
+        self.status()[0]["epoch"].as_u64().unwrap()
     }
 
     pub fn states(&self) -> Vec<String> {

@@ -1,7 +1,6 @@
 //! One server: killing, freezing, copying and reading it.
 
 use std::fs;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Instant;
@@ -11,7 +10,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 use super::link::{Condition, Link};
-use super::{Session, until};
+use super::{PASSWORD, Session, template, until};
 
 /// A test kills processes, not the machine, so what is written need not be flushed.
 const SETTINGS: &str =
@@ -24,31 +23,25 @@ pub struct Node {
     sandbox: Sandbox,
 }
 
-/// Makes a data directory. initdb is slow, so it runs once for each name and build of PostgreSQL.
+/// Makes a data directory. Each name has a system identifier of its own.
 fn initialise(sandbox: &Sandbox, name: &str, programs: &Path) {
-    let build = fs::metadata(programs.join("postgres")).unwrap();
-    let kept = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("initdb-{}-{}-{name}", build.ino(), build.ctime()));
-    let copy = |from: &Path, to: &Path| sandbox::run(Command::new("cp").arg("-aT").args([from, to])).unwrap();
-    if kept.exists() {
-        copy(&kept, &sandbox.path().join(name));
-        return;
-    }
-    sandbox.initialise(name, programs).unwrap();
-    fs::create_dir_all(env!("CARGO_TARGET_TMPDIR")).unwrap();
-    let draft = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
-    copy(&sandbox.path().join(name), draft.path());
-    // Another test may have been quicker.
-    let _ = fs::rename(draft.path(), kept);
+    let fresh = template::kept(&format!("initdb-{name}"), programs, None, |draft| {
+        let scratch = Sandbox::new(PASSWORD).unwrap();
+        scratch.initialise(name, programs).unwrap();
+        template::copy(&scratch.path().join(name), draft);
+    });
+    template::copy(&fresh, &sandbox.path().join(name));
 }
 
 impl Node {
     pub fn new(sandbox: &Sandbox, name: &str, programs: &Path, settings: &str) -> Node {
         initialise(sandbox, name, programs);
-        Node {
-            server: sandbox.start(name, programs, &format!("{SETTINGS}\n{settings}")).unwrap(),
-            link: None,
-            sandbox: sandbox.clone(),
-        }
+        Node::open(sandbox, name, programs, &format!("{SETTINGS}\n{settings}"))
+    }
+
+    /// Starts a data directory of this name that is in the sandbox.
+    pub(super) fn open(sandbox: &Sandbox, name: &str, programs: &Path, settings: &str) -> Node {
+        Node { server: sandbox.start(name, programs, settings).unwrap(), link: None, sandbox: sandbox.clone() }
     }
 
     pub fn name(&self) -> &str {
@@ -173,11 +166,7 @@ impl Node {
 
     /// Starts a backup that has been taken under this name.
     pub fn start_copy(&self, name: &str, settings: &str) -> Node {
-        Node {
-            server: self.sandbox.start(name, &self.server.programs, settings).unwrap(),
-            link: None,
-            sandbox: self.sandbox.clone(),
-        }
+        Node::open(&self.sandbox, name, &self.server.programs, settings)
     }
 
     /// Everything that is replicated, as sorted lines that each say what they belong to.
