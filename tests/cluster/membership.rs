@@ -61,11 +61,12 @@ fn with_the_data_folder_lost_a_stale_node_never_serves() {
 fn forcing_a_stale_node_to_lead_is_explicit_and_says_what_is_lost() {
     let mut cluster = with_a_stale_node(CALM);
     cluster.cli(&["deactivate", "c"]).unwrap();
+    let epoch = cluster.epoch();
     cluster.node("a").kill();
     cluster.node("b").kill();
     cluster.node("c").start();
     let refusal = cluster.cli(&["promote", "c"]).unwrap_err();
-    assert_contains(&refusal, &format!("Forcing it loses the commits in \"postgres\" after {}-0/", cluster.epoch()));
+    assert_contains(&refusal, &format!("Forcing it loses the commits in \"postgres\" after {epoch}-0/"));
     assert_contains(&cluster.cli(&["promote", "c", "--force"]).unwrap(), "That loses the commits");
     assert_eq!(cluster.sql("INSERT INTO t VALUES (5); SELECT sum(n) FROM t"), "6");
 
@@ -92,7 +93,7 @@ fn a_command_waits_for_a_takeover_that_outlasts_the_node_timeout() {
     }
 
     cluster.node("a").kill();
-    until("the lead is missed", || !cluster.is_healthy());
+    until("a no longer leads", || cluster.status()[0]["lead"] == false);
     cluster.admin("GET", "/v1/names?database=postgres");
     assert_eq!(cluster.lead().name(), "b");
 
