@@ -41,8 +41,7 @@ fn databases_come_and_go_without_waiting_for_other_transactions() {
 
 #[test]
 fn running_out_of_slots_is_an_error_before_anything_is_created() {
-    let mut cluster = Cluster::unstarted(CALM, "max_replication_slots = 3");
-    cluster.serve();
+    let cluster = Cluster::first_start(CALM, "max_replication_slots = 3");
     cluster.sql("CREATE DATABASE third");
     let error = cluster.connect().attempt("CREATE DATABASE fourth").unwrap_err();
     assert_contains(error.as_db_error().unwrap().hint().unwrap(), "max_replication_slots");

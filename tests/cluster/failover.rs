@@ -163,8 +163,7 @@ fn an_earlier_commit_of_the_same_query_is_never_reported_as_rolled_back() {
 
 #[test]
 fn clients_that_take_every_connection_do_not_fail_the_lead() {
-    let mut cluster = Cluster::unstarted(CALM, "max_connections = 25");
-    cluster.serve();
+    let cluster = Cluster::first_start(CALM, "max_connections = 25");
     let mut session = cluster.connect();
     cluster.node("a").sql("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE query LIKE '%lockstep.progress%' AND pid <> pg_backend_pid()");
     let crowd: Vec<Session> = std::iter::from_fn(|| Session::open(cluster.port, "postgres", "postgres").ok()).collect();
@@ -260,17 +259,16 @@ fn a_lead_that_answers_but_has_a_full_disk_is_replaced() {
 
 #[test]
 fn a_lead_that_restarts_with_nobody_to_replace_it_goes_on_in_a_new_epoch() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::first_start(CALM, "");
     let mut session = cluster.connect();
     session.run(TABLE);
     cluster.cli(&["deactivate", "b"]).and(cluster.cli(&["deactivate", "c"])).unwrap();
     session.each(&["BEGIN", "INSERT INTO t VALUES (1, 1)"]);
-    let epoch = cluster.epoch();
     cluster.node("a").server.stop("fast").unwrap();
     until("it is unhealthy", || !cluster.is_healthy());
     cluster.node("a").start();
     session.run("COMMIT");
-    assert_eq!(cluster.epoch(), epoch + 1);
+    assert_eq!(cluster.status()[0]["epoch"], 2);
     cluster.cli(&["activate", "b"]).and(cluster.cli(&["activate", "c"])).unwrap();
     assert_eq!(cluster.on_every_node("SELECT n FROM t"), "1");
 }

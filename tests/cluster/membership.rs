@@ -8,7 +8,7 @@ use crate::harness::*;
 
 /// A cluster with two commits, of which node c has only the first.
 fn with_a_stale_node(settings: &str) -> Cluster {
-    let cluster = Cluster::with(settings);
+    let cluster = Cluster::first_start(settings, "");
     cluster.sql("CREATE TABLE t AS SELECT 1 n");
     cluster.node("c").kill();
     cluster.sql("INSERT INTO t VALUES (2)");
@@ -61,12 +61,11 @@ fn with_the_data_folder_lost_a_stale_node_never_serves() {
 fn forcing_a_stale_node_to_lead_is_explicit_and_says_what_is_lost() {
     let mut cluster = with_a_stale_node(CALM);
     cluster.cli(&["deactivate", "c"]).unwrap();
-    let epoch = cluster.epoch();
     cluster.node("a").kill();
     cluster.node("b").kill();
     cluster.node("c").start();
     let refusal = cluster.cli(&["promote", "c"]).unwrap_err();
-    assert_contains(&refusal, &format!("Forcing it loses the commits in \"postgres\" after {epoch}-0/"));
+    assert_contains(&refusal, "Forcing it loses the commits in \"postgres\" after 1-0/");
     assert_contains(&cluster.cli(&["promote", "c", "--force"]).unwrap(), "That loses the commits");
     assert_eq!(cluster.sql("INSERT INTO t VALUES (5); SELECT sum(n) FROM t"), "6");
 
@@ -131,10 +130,7 @@ fn a_lead_that_was_rewound_or_swapped_is_noticed() {
     // A copy of the files, slots and all, as a disk snapshot would take it.
     let snapshot = cluster.sandbox.path().join("snapshot");
     cluster.node("a").freeze();
-    lockstep::sandbox::run(
-        cluster.sandbox.command("cp").arg("-a").arg(&cluster.node("a").server.folder).arg(&snapshot),
-    )
-    .unwrap();
+    template::copy(&cluster.node("a").server.folder, &snapshot);
     cluster.node("a").thaw();
     fs::remove_file(snapshot.join("postmaster.pid")).unwrap();
     cluster.sql("INSERT INTO t VALUES (2)");
@@ -165,7 +161,7 @@ fn a_second_proxy_is_refused_even_if_it_reaches_only_a_node_that_the_first_does_
     let second = |nodes: &[(&str, u16)]| {
         let text =
             cluster.sandbox.configuration(port, admin_port, nodes, "data_dir = 'second'\n[timeouts]\nfailover = '1s'");
-        let mut command = std::process::Command::new(env!("CARGO_BIN_EXE_lockstep"));
+        let mut command = std::process::Command::new(EXECUTABLE);
         command
             .args(["serve", "--config"])
             .arg(cluster.sandbox.write("second.toml", &text).unwrap())
@@ -195,7 +191,7 @@ fn a_second_proxy_is_refused_even_if_it_reaches_only_a_node_that_the_first_does_
 fn an_old_copy_of_the_data_folder_is_refused() {
     let mut cluster = Cluster::start();
     let copy = cluster.sandbox.path().join("copy");
-    lockstep::sandbox::run(std::process::Command::new("cp").arg("-a").arg(cluster.data_dir()).arg(&copy)).unwrap();
+    template::copy(&cluster.data_dir(), &copy);
     cluster.cli(&["deactivate", "a"]).unwrap();
     cluster.stop_proxy(Signal::SIGTERM);
     fs::remove_dir_all(cluster.data_dir()).and(fs::rename(copy, cluster.data_dir())).unwrap();

@@ -11,9 +11,7 @@ use crate::harness::*;
 
 fn start(settings: &str) -> Cluster {
     // An automatic ANALYZE is a write too, and would make `auto` compare.
-    let mut cluster = Cluster::unstarted(settings, "autovacuum = off");
-    cluster.serve();
-    cluster
+    Cluster::first_start(settings, "autovacuum = off")
 }
 
 fn activate(cluster: &Cluster, node: &str, query: &str) -> Value {

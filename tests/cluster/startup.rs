@@ -77,12 +77,7 @@ fn a_first_node_that_cannot_lead_stops_the_start_with_the_fix() {
 
 #[test]
 fn the_demo_serves_and_cleans_up_on_ctrl_c() {
-    let mut demo = Command::new(env!("CARGO_BIN_EXE_lockstep"))
-        .arg("demo")
-        .stdout(Stdio::piped())
-        .stderr(Stdio::null())
-        .spawn()
-        .unwrap();
+    let mut demo = Command::new(EXECUTABLE).arg("demo").stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
     let printed: Vec<String> = BufReader::new(demo.stdout.as_mut().unwrap())
         .lines()
         .map(Result::unwrap)

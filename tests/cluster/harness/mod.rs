@@ -8,7 +8,7 @@ mod link;
 mod node;
 mod pair;
 mod session;
-mod template;
+pub mod template;
 pub mod wire;
 
 use std::collections::BTreeSet;
@@ -29,7 +29,7 @@ use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, 
 use serde_json::Value;
 pub use session::{Session, code};
 
-const EXECUTABLE: &str = env!("CARGO_BIN_EXE_lockstep");
+pub const EXECUTABLE: &str = env!("CARGO_BIN_EXE_lockstep");
 const NAMES: [&str; 3] = ["a", "b", "c"];
 const DATA_DIR: &str = "lockstep-data";
 pub const PASSWORD: &str = "secret";
@@ -63,6 +63,10 @@ impl Proxy {
     fn new(folder: &Path) -> Proxy {
         let [port, admin_port] = [(); 2].map(|()| sandbox::free_port().unwrap());
         Proxy { process: None, port, admin_port, config: folder.join("lockstep.toml") }
+    }
+
+    fn log_file(&self) -> PathBuf {
+        self.config.with_file_name("proxy.log")
     }
 }
 
@@ -128,9 +132,8 @@ impl Cluster {
         let copy = |from: &Path, to: &Path| {
             NAMES.iter().chain([&DATA_DIR]).for_each(|name| template::copy(&from.join(name), &to.join(name)))
         };
-        let founded = template::kept("cluster", &programs, Some(Path::new(EXECUTABLE)), |draft| {
-            let mut first = Cluster::unstarted(CALM, "");
-            first.serve();
+        let founded = template::kept("cluster", &programs, Some(&std::env::current_exe().unwrap()), |draft| {
+            let mut first = Cluster::first_start(CALM, "");
             assert!(first.stop_proxy(Signal::SIGTERM));
             first.nodes.iter().for_each(|node| node.server.stop("fast").unwrap());
             copy(first.sandbox.path(), draft);
@@ -138,6 +141,13 @@ impl Cluster {
         copy(&founded, sandbox.path());
         let nodes = NAMES.map(|name| Node::open(&sandbox, name, &programs, ""));
         let mut cluster = Cluster::over(sandbox, nodes.into(), settings);
+        cluster.serve();
+        cluster
+    }
+
+    /// A cluster that serves for the first time, and so in epoch 1.
+    pub fn first_start(settings: &str, node_settings: &str) -> Cluster {
+        let mut cluster = Cluster::unstarted(settings, node_settings);
         cluster.serve();
         cluster
     }
@@ -211,7 +221,7 @@ impl Cluster {
 
     /// Starts the proxy, and waits only for its admin port.
     pub fn launch(&mut self) {
-        let log = File::options().create(true).append(true).open(self.config.with_file_name("proxy.log")).unwrap();
+        let log = File::options().create(true).append(true).open(self.log_file()).unwrap();
         let mut command = self.command(&["serve"]);
         if let Some(limit) = self.open_files {
             let serve = std::mem::replace(&mut command, Command::new("prlimit"));
@@ -271,7 +281,7 @@ impl Cluster {
     }
 
     pub fn log(&self) -> String {
-        fs::read_to_string(self.config.with_file_name("proxy.log")).unwrap_or_default()
+        fs::read_to_string(self.log_file()).unwrap_or_default()
     }
 
     pub fn try_http(&self, method: &str, path: &str, token: Option<&str>) -> Option<(u16, String)> {
@@ -298,10 +308,6 @@ impl Cluster {
 
     pub fn status(&self) -> Vec<Value> {
         self.admin("GET", "/v1/nodes").as_array().unwrap().clone()
-    }
-
-    pub fn epoch(&self) -> u64 {
-        self.status()[0]["epoch"].as_u64().unwrap()
     }
 
     pub fn states(&self) -> Vec<String> {
@@ -444,9 +450,7 @@ impl Drop for Cluster {
         if std::thread::panicking() {
             let others = self.other_log.iter().map(|log| ("other proxy".into(), log.clone()));
             let nodes = self.nodes.iter().map(|node| (format!("node {}", node.name()), node.server.log()));
-            failure::show(
-                [("proxy".into(), self.config.with_file_name("proxy.log"))].into_iter().chain(others).chain(nodes),
-            );
+            failure::show([("proxy".into(), self.log_file())].into_iter().chain(others).chain(nodes));
         }
     }
 }

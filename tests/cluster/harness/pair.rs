@@ -82,7 +82,7 @@ impl Pair {
         let moved = [(cluster.proxy.port, other.port), (cluster.proxy.admin_port, other.admin_port)];
         let text = moved.iter().fold(text, |text, (from, to)| text.replace(&format!(":{from}\""), &format!(":{to}\"")));
         fs::write(&other.config, text).unwrap();
-        cluster.other_log = Some(other.config.with_file_name("proxy.log"));
+        cluster.other_log = Some(other.log_file());
         let mut pair = Pair { cluster, other, etcd, links: Vec::new() };
         for _ in 0..2 {
             let (cluster, mut to_etcd, mut to_others) = (&pair.cluster, Vec::new(), Vec::new());
@@ -128,7 +128,7 @@ impl Pair {
     /// Has the cluster's methods go to the other proxy.
     pub fn turn(&mut self) -> &mut Cluster {
         swap(&mut self.cluster.proxy, &mut self.other);
-        self.cluster.other_log = Some(self.other.config.with_file_name("proxy.log"));
+        self.cluster.other_log = Some(self.other.log_file());
         &mut self.cluster
     }
 

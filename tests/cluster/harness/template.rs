@@ -11,11 +11,12 @@ pub fn copy(from: &Path, to: &Path) {
     sandbox::run(Command::new("cp").arg("-aT").args([from, to])).unwrap();
 }
 
-/// Gives the folder that `make` has filled, now or in an earlier test.
-pub fn kept(name: &str, postgres: &Path, lockstep: Option<&Path>, make: impl FnOnce(&Path)) -> PathBuf {
+/// Gives the folder that `make` has filled, now or in an earlier test. One that holds Lockstep's
+/// work names the program of the `tests`, which is built anew with the product and with the harness.
+pub fn kept(name: &str, postgres: &Path, tests: Option<&Path>, make: impl FnOnce(&Path)) -> PathBuf {
     let build = |program: &Path| fs::metadata(program).map(|file| format!("{}-{}", file.ino(), file.ctime())).unwrap();
     let home = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("{name}-{}", build(&postgres.join("postgres"))));
-    let (folder, draft) = (home.join(lockstep.map_or("any".into(), build)), home.join("draft"));
+    let (folder, draft) = (home.join(tests.map_or("any".into(), build)), home.join("draft"));
     fs::create_dir_all(&home).unwrap();
     let turn = File::open(&home).unwrap();
     turn.lock().unwrap();
